@@ -1,0 +1,3 @@
+from scatr.cli import main
+
+main()

@@ -1,0 +1,52 @@
+"""What the commands share: `scatr NAME`, and errors without tracebacks.
+
+A command is a module `scatr/NAME.py` whose `main` has typer-annotated arguments. It imports heavy
+modules inside `main`, so that `--help` answers at once.
+"""
+
+import logging
+import sys
+from collections.abc import Callable
+from importlib import import_module
+
+import typer
+
+from scatr import __version__
+from scatr.errors import ScatrError, suggestion
+
+COMMANDS = {
+    "train": "Train a tracker; with no arguments, the simulated demo.",
+    "track": "Track objects with a trained model, or link a detector's boxes.",
+    "evaluate": "Score tracks or detections with the official nuScenes metrics.",
+    "simulate": "Write a simulated dataset in nuScenes format.",
+    "ablate": "Train a grid of settings over seeds and tabulate the scores.",
+    "view": "Draw points, tracks and labels as a picture, a video or a 3D recording.",
+    "info": "Show versions and what was built, and self-test each op.",
+}
+
+
+def run(command: Callable[..., None], args: list[str] | None = None, name: str | None = None) -> None:
+    """Parse the command line for `command` and call it. Notices logged under `scatr` go to stderr."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("scatr").setLevel(logging.INFO)
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command(context_settings={"help_option_names": ["-h", "--help"]})(command)
+    try:
+        app(args, prog_name=name)
+    except ScatrError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+
+
+def main() -> None:
+    name, *args = sys.argv[1:] or ["--help"]
+    if name in COMMANDS:
+        run(import_module(f"scatr.{name}").main, args, f"scatr {name}")
+    elif name == "--version":
+        print(__version__)
+    elif name in ("-h", "--help"):
+        print("Usage: scatr COMMAND [ARGS]...\n")
+        print("\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items()))
+    else:
+        sys.exit(f"error: there is no command {name!r}.{suggestion(name, COMMANDS)} See scatr --help.")

@@ -1,0 +1,70 @@
+"""A recording and its labels, whatever format they were read from. Plain numpy; no point is loaded."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Sweeps:
+    """Every turn of the sensor in a scene, S of them, oldest first."""
+
+    root: Path
+    files: Sequence[str]  # [S], relative to `root`
+    times_us: np.ndarray  # int64 [S]
+    world_from_lidar: np.ndarray  # float64 [S, 4, 4]
+    read_file: Callable[[Path], np.ndarray]  # -> float32 [N, 4]: x, y, z, intensity in 0..255
+
+    def read(self, sweep: int) -> np.ndarray:
+        return self.read_file(self.root / self.files[sweep])
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A scene's M labelled boxes in the world frame, by frame and, within one, in the source's order."""
+
+    offsets: np.ndarray  # int64 [F + 1]: frame f holds rows offsets[f]:offsets[f + 1]
+    boxes: np.ndarray  # float64 [M, 7], as in `scatr.geometry`
+    velocities: np.ndarray  # float64 [M, 2], NaN where unknown
+    classes: np.ndarray  # int [M], into `Scene.class_names`
+    ids: np.ndarray  # int [M], from 0, one per object of the scene
+    lidar_points: np.ndarray  # int [M]
+    radar_points: np.ndarray  # int [M]
+    attributes: np.ndarray  # int [M], into `scatr.classes.ATTRIBUTES`, or -1
+
+    def rows(self, frame: int) -> slice:
+        return slice(int(self.offsets[frame]), int(self.offsets[frame + 1]))
+
+    @property
+    def frames(self) -> np.ndarray:
+        """int64 [M]: each box's frame."""
+        return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
+
+
+@dataclass(frozen=True)
+class BicycleRacks:
+    """The K regions of a scene inside which the scorer ignores bicycles and motorcycles."""
+
+    frames: np.ndarray  # int [K]
+    world_from_rack: np.ndarray  # float64 [K, 4, 4]
+    sizes: np.ndarray  # float64 [K, 3]: length, width, height
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One continuous recording. Its F frames are the sweeps at which objects are labelled and reported."""
+
+    name: str
+    tokens: Sequence[str]  # [F]: the keys of a submission
+    times_us: np.ndarray  # int64 [F]
+    ego_positions: np.ndarray  # float64 [F, 3]: where the scorer measures range from
+    frame_sweeps: np.ndarray  # int [F], into `sweeps`
+    sweeps: Sweeps
+    class_names: tuple[str, ...]
+    labels: Labels | None  # None for an unlabelled recording
+    racks: BicycleRacks | None = None
+
+    def __len__(self) -> int:
+        return len(self.tokens)

@@ -1,0 +1,21 @@
+"""The error that users are meant to read."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ScatrError(ValueError):
+    """Bad input or an unusable set-up. Commands print the message alone, with no traceback."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known word nearest to `word`, or "" if none is near."""
+    near = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def some_of(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names and a count of the rest, to keep a message on one line."""
+    items = list(names)
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest

@@ -1,0 +1,1 @@
+"""The model: backbones, decoders and track memory."""

@@ -1,0 +1,1 @@
+"""Trackers: the streaming model and the tracking-by-detection baselines."""

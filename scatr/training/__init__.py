@@ -1,0 +1,1 @@
+"""Training: assignment, denoising, losses, the loop and its checkpoints."""

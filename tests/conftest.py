@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep the tests, and the commands they start, out of the user's cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SCATR_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The read-only folder of real nuScenes data."""
+    folder = os.environ.get("SCATR_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs real nuScenes data: set SCATR_TEST_DATA")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def mini_cut(real_data):
+    """Three scenes of v1.0-mini; only scene-0061 has point files."""
+    return real_data / "nuscenes-mini-cut"
