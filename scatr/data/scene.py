@@ -16,6 +16,7 @@ class Sweeps:
     times_us: np.ndarray  # int64 [S]
     world_from_lidar: np.ndarray  # float64 [S, 4, 4]
     read_file: Callable[[Path], np.ndarray]  # -> float32 [N, 4]: x, y, z, intensity in 0..255
+    point_bytes: int | None = None  # where a file is nothing but points of one size
 
     def read(self, sweep: int) -> np.ndarray:
         return self.read_file(self.root / self.files[sweep])

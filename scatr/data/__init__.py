@@ -1,0 +1,21 @@
+"""Recordings on disk, and the training samples cut from them. Nothing here imports torch."""
+
+import os
+from pathlib import Path
+
+from scatr.data.dataset import Dataset
+from scatr.data.nuscenes import NuScenes, version_folders
+from scatr.data.scene import Scene
+from scatr.errors import ScatrError
+
+__all__ = ["Dataset", "Scene", "open_dataset"]
+
+
+def open_dataset(path: str | os.PathLike[str]) -> Dataset:
+    """Open a nuScenes folder as downloaded, or one version folder inside it."""
+    folder = Path(os.path.abspath(Path(path).expanduser()))
+    if not folder.is_dir():
+        raise ScatrError(f"{folder}: no such folder")
+    if versions := version_folders(folder):
+        return NuScenes(versions)
+    raise ScatrError(f"{folder}: not a nuScenes folder: it has no tables, such as v1.0-mini/scene.json")

@@ -1,0 +1,88 @@
+"""What every reader offers: scenes by name and by split."""
+
+import json
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from scatr.data.scene import Scene
+from scatr.errors import ScatrError, some_of, suggestion
+
+log = logging.getLogger(__name__)
+
+
+class Dataset(ABC):
+    """A folder of scenes."""
+
+    root: Path
+    class_names: tuple[str, ...]
+    tracked_classes: tuple[str, ...]
+    scene_names: tuple[str, ...]
+
+    @abstractmethod
+    def scene(self, name: str) -> Scene:
+        """One of `scene_names`."""
+
+    @abstractmethod
+    def named_splits(self) -> Mapping[str, Sequence[str]]:
+        """The scenes that each split lists, whether the folder holds them or not."""
+
+    def split(self, name: str) -> list[str]:
+        """The folder's scenes in a named split, or in a comma-separated list of scene names."""
+        splits, known = self.named_splits(), set(self.scene_names)
+        if name in splits:
+            names = [scene for scene in splits[name] if scene in known]
+        else:
+            names = [part.strip() for part in name.split(",") if part.strip()]
+            for unknown in (part for part in names if part not in known):
+                raise ScatrError(
+                    f"{self.root} has no split or scene named {unknown!r}."
+                    f"{suggestion(unknown, [*splits, *known])} Its splits: {some_of(splits, 10) or 'none'}."
+                )
+        if not names:
+            raise ScatrError(f"{self.root} holds no scene of the split {name!r}")
+        return list(dict.fromkeys(names))
+
+    def select(
+        self, split: str | None, *, need_points: bool = False, need_labels: bool = False
+    ) -> list[Scene]:
+        """The scenes of `split` (None: of the whole folder) that have what is needed; at least one."""
+        scenes = self._candidates(split, need_labels)
+        where = str(self.root) if split is None else f"split {split!r} of {self.root}"
+        if need_labels:
+            scenes = _having("labels", [scene.labels is not None for scene in scenes], scenes, where)
+        if need_points:
+            scenes = _having("point files", [_has_point_files(scene) for scene in scenes], scenes, where)
+        if split is None:
+            names = some_of(scene.name for scene in scenes)
+            log.info("No split given: using %d scene(s) of %s: %s", len(scenes), self.root, names)
+        return scenes
+
+    def _candidates(self, split: str | None, need_labels: bool) -> list[Scene]:
+        """The scenes for `select` to sift. A reader may leave out those it knows to be unlabelled."""
+        return [self.scene(name) for name in (self.scene_names if split is None else self.split(split))]
+
+
+def read_splits(path: Path) -> dict[str, list[str]]:
+    """A `splits.json`, or no split where there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        return msgspec.convert(json.loads(path.read_bytes()), dict[str, list[str]])
+    except (ValueError, msgspec.ValidationError) as error:
+        raise ScatrError(f'{path}: expected {{"split": ["scene", ...]}}: {error}') from error
+
+
+def _having(what: str, has: list[bool], scenes: list[Scene], where: str) -> list[Scene]:
+    if not any(has):
+        raise ScatrError(f"{where}: no scene has {what}")
+    if skipped := [scene.name for scene, ok in zip(scenes, has, strict=True) if not ok]:
+        log.warning("Skipping %d scene(s) without %s: %s", len(skipped), what, some_of(skipped))
+    return [scene for scene, ok in zip(scenes, has, strict=True) if ok]
+
+
+def _has_point_files(scene: Scene) -> bool:
+    return any((scene.sweeps.root / scene.sweeps.files[sweep]).exists() for sweep in scene.frame_sweeps)

@@ -1,0 +1,50 @@
+"""The data sections of a config."""
+
+import math
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Metres = Annotated[float, Meta(ge=0, le=100)]
+_Factor = Annotated[float, Meta(gt=0, le=10)]
+
+
+class PointFormat(Struct, frozen=True, forbid_unknown_fields=True):
+    """How sweeps become a frame's points. A model must track with the format that it was trained on."""
+
+    # How many sweeps are merged, the frame's own included.
+    sweeps: Annotated[int, Meta(ge=1, le=100)] = 1
+    # Sweeps more than this many seconds older than the frame are left out.
+    max_age: Annotated[float, Meta(ge=0, le=60)] = 0.55
+    # Half the width, in metres, of the square round the sensor whose points are dropped. 0 keeps them.
+    near: _Metres = 1.0
+    # False zeroes the intensity column.
+    intensity: bool = True
+
+
+class ClipSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """How training clips are cut and augmented. Each random choice holds for a whole clip."""
+
+    # Frames in a clip.
+    length: Annotated[int, Meta(ge=1, le=10_000)] = 10
+    # The share of clips that are played backwards.
+    reversed: _Share = 0.1
+    # The largest turn about the vertical, either way, in radians.
+    rotation: Annotated[float, Meta(ge=0, le=2 * math.pi)] = 0.785
+    # The least and the greatest scale factor.
+    scale: tuple[_Factor, _Factor] = (0.9, 1.1)
+    # The standard deviation of the shift along each axis, in metres.
+    shift: _Metres = 0.5
+    # The chance of mirroring x and, separately, y.
+    flip: _Share = 0.5
+    # Put the points in random order, so that a cap on points or voxels drops a random part.
+    shuffle_points: bool = False
+    # How many tracks of each class to paste into a clip from other scenes; those that collide are left out.
+    paste: dict[str, Annotated[int, Meta(ge=0, le=100)]] = field(default_factory=dict)
+    # The share of the training steps after which nothing is pasted.
+    paste_until: _Share = 0.75
+
+    def __post_init__(self) -> None:
+        if self.scale[0] > self.scale[1]:
+            raise ValueError(f"scale is [least, greatest], not {list(self.scale)}")

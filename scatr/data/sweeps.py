@@ -1,0 +1,146 @@
+"""A frame's points: its own sweep and those just before it, in its own sensor frame."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from scatr.data.scene import Scene, Sweeps
+from scatr.data.settings import PointFormat
+from scatr.errors import ScatrError, some_of
+from scatr.geometry import relative_pose
+
+__all__ = ["PointFormat", "Sweep", "check_files", "frame_points", "merge_sweeps", "sweeps_of_frame"]
+
+log = logging.getLogger(__name__)
+
+# BLAS multiplies this many points on the calling thread. More would wake its pool, which then
+# spins against the trainer's threads.
+_BLOCK = 8192
+
+
+class Sweep(NamedTuple):
+    """One turn of the sensor, in memory."""
+
+    points: np.ndarray  # float32 [N, 4]: x, y, z, intensity in 0..255
+    world_from_lidar: np.ndarray  # float64 [4, 4]
+    time: float  # seconds
+
+
+def merge_sweeps(
+    sweeps: Sequence[Sweep], point_format: PointFormat, out_from_lidar: np.ndarray | None = None
+) -> np.ndarray:
+    """float32 [N, 5]: x, y, z, intensity, age in seconds; the newest sweep's points come first.
+
+    `sweeps` are oldest first and end with the frame's own; those too many or too old are left out.
+    The points are in the last sweep's sensor frame, moved by `out_from_lidar` [4, 4] if that is given.
+    """
+    ages = _ages(np.array([time for _, _, time in sweeps], np.float64), point_format)
+    used = list(sweeps)[::-1][: len(ages)]
+    poses = np.array([pose for _, pose, _ in used], np.float64)
+    out_from_sweep = relative_pose(poses[0], poses)
+    if out_from_lidar is not None:
+        out_from_sweep = out_from_lidar @ out_from_sweep
+    matrices = np.zeros((len(used), 4, 5), np.float32)  # (x, y, z, 1) -> (x, y, z, 0, age)
+    matrices[:, :, :3] = out_from_sweep[:, :3].transpose(0, 2, 1)
+    matrices[:, 3, 4] = ages
+
+    merged, end = np.empty((sum(len(points) for points, _, _ in used), 5), np.float32), 0
+    for (points, _, _), matrix in zip(used, matrices, strict=True):
+        far = _far_points(points, point_format.near)
+        out, end = merged[end : end + len(far)], end + len(far)
+        intensity = far[:, 3].copy() if point_format.intensity else 0
+        far[:, 3] = 1
+        with np.errstate(invalid="ignore"):  # non-finite points stay so, and the voxelizer drops them
+            for start in range(0, len(far), _BLOCK):
+                np.matmul(far[start : start + _BLOCK], matrix, out=out[start : start + _BLOCK])
+        out[:, 3] = intensity
+    return merged[:end]
+
+
+def sweeps_of_frame(scene: Scene, frame: int, point_format: PointFormat) -> range:
+    """The sweeps that make up a frame's points, oldest first."""
+    stop = int(scene.frame_sweeps[frame]) + 1
+    return range(stop - len(_ages(scene.sweeps.times_us[:stop] / 1e6, point_format)), stop)
+
+
+def frame_points(
+    scene: Scene, frame: int, point_format: PointFormat, out_from_lidar: np.ndarray | None = None
+) -> np.ndarray:
+    """`merge_sweeps` of a frame's files."""
+    source = scene.sweeps
+    sweeps = [
+        Sweep(source.read(sweep), source.world_from_lidar[sweep], source.times_us[sweep] / 1e6)
+        for sweep in sweeps_of_frame(scene, frame, point_format)
+    ]
+    return merge_sweeps(sweeps, point_format, out_from_lidar)
+
+
+def _ages(times: np.ndarray, point_format: PointFormat) -> np.ndarray:
+    """The ages of the sweeps to merge, newest first.
+
+    They are rounded to microseconds, so that how a caller came by its seconds changes no bit.
+    """
+    ages = np.round((times[-1] - times[::-1][: point_format.sweeps]) * 1e6) / 1e6
+    return ages[ages <= point_format.max_age]
+
+
+def _far_points(points: np.ndarray, near: float) -> np.ndarray:
+    """A contiguous float32 copy of `points` [N, 4] without those in the square round the sensor."""
+    if points.dtype != np.float32 or points.strides[1] != 4:
+        points = np.array(points, np.float32, order="C")
+    rows = points.view("V16")[:, 0]  # numpy copies one 16-byte item far faster than four floats
+    far = rows[np.maximum(np.abs(points[:, 0]), np.abs(points[:, 1])) >= near] if near else rows.copy()
+    return far.view(np.float32).reshape(-1, 4)
+
+
+def check_files(scenes: Sequence[Scene], point_format: PointFormat) -> None:
+    """Raise an error that names the files that `point_format` needs and that are missing or cut short."""
+    faults: list[str] = []
+    empty: list[str] = []
+    between_frames = missing_between = most_sweeps = 0
+    for scene in scenes:
+        frames = [sweeps_of_frame(scene, frame, point_format) for frame in range(len(scene))]
+        most_sweeps = max([most_sweeps, *map(len, frames)])
+        keyframes = set(scene.frame_sweeps.tolist())
+        for sweep in sorted(set().union(*frames)):
+            state = _file_state(scene.sweeps, sweep)
+            if sweep not in keyframes:
+                between_frames += 1
+                missing_between += state == "missing"
+            if state == "empty":
+                empty.append(scene.sweeps.files[sweep])
+            elif state:
+                faults.append(f"{scene.sweeps.files[sweep]} ({state})")
+    if faults:
+        root = scenes[0].sweeps.root
+        if missing_between == between_frames > 0:
+            raise ScatrError(
+                f"{root} has keyframes only, but {point_format.sweeps} sweeps a frame are asked for: "
+                f"download the sweeps, or train with sweeps = 1. Lacking: {some_of(faults, 1)}"
+            )
+        raise ScatrError(f"{root}: {len(faults)} point file(s) cannot be used: {some_of(faults)}")
+    if empty:
+        log.warning("%d point file(s) are empty, and may have been cut short: %s", len(empty), some_of(empty))
+    if scenes and most_sweeps < point_format.sweeps:
+        log.warning(
+            "%d sweeps a frame are asked for, but %s has at most %d within %g s of a frame",
+            *(point_format.sweeps, scenes[0].sweeps.root, most_sweeps, point_format.max_age),
+        )
+
+
+def _file_state(sweeps: Sweeps, sweep: int) -> str:
+    """What is wrong with a file, if anything. Files of fixed-size points are judged by their size alone."""
+    try:
+        size = os.stat(os.path.join(sweeps.root, sweeps.files[sweep])).st_size
+        if sweeps.point_bytes is None:
+            sweeps.read(sweep)
+        elif size % sweeps.point_bytes:
+            return "cut short"
+    except FileNotFoundError:
+        return "missing"
+    except (OSError, ScatrError):
+        return "unreadable"
+    return "" if size else "empty"
