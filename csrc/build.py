@@ -1,0 +1,167 @@
+"""Compile `scatr._C` with ninja. Used by setup.py and the emulator; run it to rebuild in place."""
+
+import argparse
+import fcntl
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pybind11
+
+CSRC = Path(__file__).resolve().parent
+BUILD = CSRC.parent / "build" / f"native-{sysconfig.get_config_var('SOABI')}"
+MODULE_FILE = f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
+
+CXX = [*shlex.split(os.environ.get("CXX", "g++")), "-std=c++17", "-fPIC", "-fvisibility=hidden", f"-I{CSRC}"]
+OPTIMISE = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
+WARN = ["-Wall", "-Wno-psabi", "-Wno-unknown-pragmas"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
+# Slowest first. Of an inline function that several levels share, the linker keeps the first copy.
+LEVELS: dict[str, list[str]] = {"baseline": []}
+if platform.machine() == "x86_64":
+    LEVELS |= {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
+DEFAULT_ARCHITECTURES = "8.0 8.6 9.0+PTX"  # code for 8.6 also runs on 8.7 and 8.9
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One compilation. Its messages are also kept, in `OUTPUT.log`."""
+
+    source: Path
+    output: str  # relative to BUILD
+    command: Sequence[str]
+
+
+def object_name(source: Path, variant: str) -> str:
+    return f"{variant}/{source.parent.name}/{source.name}.o"
+
+
+def binding_units() -> list[Unit]:
+    includes = [f"-isystem{pybind11.get_include()}", f"-isystem{sysconfig.get_path('include')}"]
+    return [
+        Unit(CSRC / "bindings.cpp", "bindings.o", [*CXX, *WARN, "-O1", "-DNDEBUG", *includes]),
+        Unit(CSRC / "common/array.cpp", "array.o", [*CXX, *WARN, "-O1"]),
+    ]
+
+
+def cpu_units(sources: Sequence[Path], levels: Sequence[str]) -> list[Unit]:
+    command = [*CXX, *WARN, *OPTIMISE, "-fopenmp"]
+    return [
+        Unit(source, object_name(source, level), [*command, *LEVELS[level], f"-DSCATR_LEVEL={level}"])
+        for level in levels
+        for source in sources
+    ]
+
+
+def cuda_units(sources: Sequence[Path], nvcc: Path) -> list[Unit]:
+    command = [str(nvcc), "-ccbin", CXX[0], "-std=c++17", "-O3", f"-I{CSRC}", "--expt-relaxed-constexpr"]
+    command += [
+        "-Xcompiler=-fPIC,-fvisibility=hidden",
+        "--resource-usage",
+        "-lineinfo",
+        *architecture_flags(),
+    ]
+    return [Unit(source, object_name(source, "cuda"), command) for source in sources]
+
+
+def architecture_flags() -> list[str]:
+    flags = []
+    for name in (os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES).replace(";", " ").split():
+        match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", name)
+        if not match or int(match[1]) < 8:
+            sys.exit(f"error: TORCH_CUDA_ARCH_LIST takes 8.0 and later, as in '8.6 9.0+PTX', not {name!r}")
+        number = match[1] + match[2]
+        targets = ["sm", "compute"] if match[3] else ["sm"]
+        flags += [f"-gencode=arch=compute_{number},code={target}_{number}" for target in targets]
+    return flags
+
+
+def find_nvcc() -> Path | None:
+    """nvcc from CUDA_HOME, the PATH, NVIDIA's wheels or /usr/local/cuda; None with SCATR_CUDA=0."""
+    if os.environ.get("SCATR_CUDA") == "0":
+        return None
+    folders = [f"{os.environ['CUDA_HOME']}/bin"] if os.environ.get("CUDA_HOME") else []
+    folders += [
+        *os.get_exec_path(),
+        *(f"{entry}/nvidia/cu13/bin" for entry in sys.path),
+        "/usr/local/cuda/bin",
+    ]
+    found = shutil.which("nvcc", path=os.pathsep.join(folders))
+    return Path(found).resolve() if found else None
+
+
+def static_runtime_flags(nvcc: Path) -> list[str]:
+    """Link the CUDA runtime statically, so that the module imports where there is no CUDA at all."""
+    # nvcc may be a wrapper script, so ask it where its toolkit is.
+    plan = subprocess.run([nvcc, "--dryrun", "-c", "any.cu"], capture_output=True, text=True).stderr
+    homes = re.findall(r"^#\$ TOP=(.+)$", plan, re.MULTILINE)
+    folders = [f"-L{home}/{lib}" for home in homes for lib in ("lib64", "lib")]
+    return [*folders, "-lcudart_static", "-ldl", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL"]
+
+
+def link(name: str, units: Sequence[Unit], flags: Sequence[str] = ()) -> Path:
+    """Bring the units up to date and link them, with the bindings, into `BUILD/name/MODULE_FILE`."""
+
+    def shell(words: Sequence[str]) -> str:
+        return shlex.join(words).replace("$", "$$")
+
+    def escaped(path: Path) -> str:
+        return re.sub(r"([$ :])", r"$\1", str(path))
+
+    units = [*binding_units(), *units]
+    lines = [
+        "rule compile",
+        "  command = $run -MD -MF $out.d -c $in -o $out 2>$out.log; status=$$?;"
+        " grep -Ev '^ptxas info|bytes stack frame' $out.log; exit $$status",
+        "  depfile = $out.d",
+        "  description = compile $out",
+        "rule link",
+        f"  command = {shell(CXX)} -shared $in -o $out -lgomp {shell(flags)}",
+        "  description = link $out",
+    ]
+    for unit in units:
+        lines += [f"build {unit.output}: compile {escaped(unit.source)}", f"  run = {shell(unit.command)}"]
+    lines.append(f"build {name}/{MODULE_FILE}: link {' '.join(unit.output for unit in units)}")
+    run_ninja("\n".join(lines) + "\n")
+    return BUILD / name / MODULE_FILE
+
+
+def run_ninja(script: str) -> None:
+    ninja = shutil.which("ninja", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+    if not ninja:
+        sys.exit("error: the build needs ninja: pip install ninja")
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with (BUILD / "lock").open("w") as lock:  # test processes share the folder
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (BUILD / "build.ninja").write_text(script)
+        subprocess.run([ninja, "-j", jobs], cwd=BUILD, check=True)
+
+
+def build_extension(destination: Path, levels: Sequence[str] = tuple(LEVELS)) -> None:
+    units, flags = cpu_units(sorted(CSRC.glob("*/cpu*.cpp")), levels), []
+    if nvcc := find_nvcc():
+        units, flags = cuda_units(sorted(CSRC.glob("*/*.cu")), nvcc) + units, static_runtime_flags(nvcc)
+    print(f"scatr: building for {', '.join(levels)}" + (f" and CUDA ({nvcc})" if nvcc else ", without CUDA"))
+    built = link("module", units, flags)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    destination.unlink(missing_ok=True)  # a running process keeps the file that it loaded
+    shutil.copy(built, destination)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--level", choices=LEVELS, help="compile the CPU code for this level alone")
+    level = parser.parse_args().level
+    try:
+        build_extension(CSRC.parent / "scatr" / MODULE_FILE, [level] if level else list(LEVELS))
+    except subprocess.CalledProcessError as error:
+        sys.exit(error.returncode)

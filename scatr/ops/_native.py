@@ -1,0 +1,206 @@
+"""Calls into `scatr._C` with torch tensors, numpy arrays or CuPy arrays, none of them copied.
+
+Neither torch nor CuPy is imported here: whoever holds such an array has done so already.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from scatr.errors import ScatrError
+
+Array = Any  # a torch.Tensor, numpy.ndarray or cupy.ndarray
+Kernels = dict[str, Callable[[int, int, int, list[Any]], int]]
+
+# In the order of DType in csrc/common/array.h.
+DTYPES = ("bool", "uint8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+HOST = -1  # the device index of main memory
+_REBUILD = "run `python setup.py develop` in the source folder, or install it again with pip"
+
+# Tests set this to run arrays in main memory through emulated CUDA kernels.
+emulated_kernels: Kernels | None = None
+
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+@cache
+def extension() -> ModuleType:
+    try:
+        return import_module("scatr._C")
+    except ImportError as error:
+        raise ScatrError(f"SCATR's kernels are not built for this Python ({error}): {_REBUILD}") from error
+
+
+def cpu_levels() -> list[str]:
+    """The levels of vector instructions that were built and that this processor runs, slowest first."""
+    return [level for level in extension().cpu_levels if level in extension().backends]
+
+
+@cache
+def cpu_level() -> str:
+    """The level in use: `$SCATR_CPU`, or the fastest."""
+    level = os.environ.get("SCATR_CPU") or cpu_levels()[-1]
+    if level not in cpu_levels():
+        raise ScatrError(f"SCATR_CPU is {level!r}, but this machine has {', '.join(cpu_levels())}")
+    return level
+
+
+def has_cuda() -> bool:
+    """Whether the CUDA kernels were built. There may still be no GPU."""
+    return "cuda" in extension().backends
+
+
+def thread_count() -> int:
+    """torch's thread count, or 0 for OpenMP's default. OpenMP's threads do not survive a fork."""
+    if _forked:
+        return 1
+    return sys.modules["torch"].get_num_threads() if "torch" in sys.modules else 0
+
+
+class _Numpy:
+    def __init__(self, module: ModuleType) -> None:
+        self.module = module
+        self.array_type = module.ndarray
+        self.codes = {np.dtype(name): code for code, name in enumerate(DTYPES) if name != "bfloat16"}
+
+    def device(self, array: Array) -> int:
+        return HOST
+
+    def stream(self, device: int) -> int:
+        return 0
+
+    def describe(self, array: Array) -> tuple[Any, ...]:
+        return array.ctypes.data, self.codes[array.dtype], array.shape, HOST, array.flags.c_contiguous
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
+        return np.empty(shape, dtype)
+
+    def contiguous(self, array: Array) -> Array:
+        return self.module.ascontiguousarray(array)
+
+
+class _CuPy(_Numpy):
+    def device(self, array: Array) -> int:
+        return array.device.id
+
+    def stream(self, device: int) -> int:
+        return self.module.cuda.get_current_stream(device).ptr
+
+    def describe(self, array: Array) -> tuple[Any, ...]:
+        return array.data.ptr, self.codes[array.dtype], array.shape, array.device.id, array.flags.c_contiguous
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
+        with like.device:
+            return self.module.empty(shape, dtype)
+
+
+class _Torch:
+    def __init__(self, module: ModuleType) -> None:
+        self.module = module
+        self.array_type = module.Tensor
+        self.codes = {getattr(module, name): code for code, name in enumerate(DTYPES)}
+
+    def device(self, array: Array) -> int:
+        if array.is_cuda:
+            return array.get_device()
+        if array.is_cpu:
+            return HOST
+        raise ScatrError(f"SCATR's kernels run on the CPU and on CUDA, not on {array.device}")
+
+    def stream(self, device: int) -> int:
+        # What torch's own compiled kernels call; torch.cuda.current_stream builds an object each time.
+        return self.module._C._cuda_getCurrentRawStream(device)
+
+    def describe(self, array: Array) -> tuple[Any, ...]:
+        return (
+            array.data_ptr(),
+            self.codes[array.dtype],
+            array.shape,
+            self.device(array),
+            array.is_contiguous(),
+        )
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
+        return like.new_empty(shape, dtype=getattr(self.module, dtype) if isinstance(dtype, str) else dtype)
+
+    def contiguous(self, array: Array) -> Array:
+        return array.contiguous()
+
+
+@cache
+def _library(array_type: type) -> _Numpy | _Torch:
+    for name, make in (("numpy", _Numpy), ("torch", _Torch), ("cupy", _CuPy)):
+        if name in sys.modules and issubclass(array_type, (library := make(sys.modules[name])).array_type):
+            return library
+    raise ScatrError(f"expected a torch tensor, numpy array or CuPy array, not {array_type.__name__}")
+
+
+def _kernels(device: int) -> Kernels:
+    if device == HOST:
+        return extension().backends[cpu_level()]
+    if not has_cuda():
+        raise ScatrError(
+            f"this array is on a GPU, but SCATR was built without CUDA: put nvcc on the PATH, then {_REBUILD}"
+        )
+    return extension().backends["cuda"]
+
+
+def call(name: str, *arguments: Any) -> int:
+    """Run the function exported as `name`, on the device and current stream of the first argument.
+
+    Arguments are contiguous arrays of one kind, None, numbers, or flat sequences of numbers.
+    """
+    library = _library(type(arguments[0]))
+    device = library.device(arguments[0])
+    array_type, describe = library.array_type, library.describe
+    try:
+        values = [
+            describe(value)
+            if isinstance(value, array_type)
+            else list(value)
+            if isinstance(value, tuple)
+            else value
+            for value in arguments
+        ]
+    except KeyError as error:
+        raise ScatrError(f"{name}: arrays of {error.args[0]} are not supported") from None
+    if device != HOST:
+        return _kernels(device)[name](device, library.stream(device), 1, values)
+    return (emulated_kernels or _kernels(HOST))[name](HOST, 0, thread_count(), values)
+
+
+def empty(like: Array, shape: Sequence[int], dtype: Any = None) -> Array:
+    """An uninitialised array of `like`'s kind and device. `dtype` is a name in DTYPES, or else `like`'s."""
+    return _library(type(like)).empty(like, shape, like.dtype if dtype is None else dtype)
+
+
+def contiguous(array: Array) -> Array:
+    """`array` in row-major order, copied only if need be. None stays None."""
+    return None if array is None else _library(type(array)).contiguous(array)
+
+
+def dtype_name(array: Array) -> str:
+    return str(array.dtype).removeprefix("torch.")
+
+
+def is_torch(array: Array) -> bool:
+    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
+
+
+def uses_cuda_kernels(array: Array) -> bool:
+    """Whether `call` takes `array` to the .cu files, which may want other workspaces than the CPU code."""
+    return emulated_kernels is not None or _library(type(array)).device(array) != HOST
