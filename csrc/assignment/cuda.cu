@@ -1,0 +1,208 @@
+// Two launches: the whole GPU finds each row's cheapest column, then one block finishes each problem.
+// Masks are read on the device and nothing is read back, so the call never waits and can be put in a graph.
+#include "common/cuda.h"
+
+#include "assignment/assignment.h"
+
+namespace scatr::assignment {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kNoOwner = kMaxSide;  // above every row, for atomicMin
+
+// A column on offer. Its rank is its index, plus kMaxSide if it is taken: a tie goes to a free column, so equal
+// costs end a search at once.
+struct Candidate {
+  double distance = kFar, price = 0;
+  int rank = 2 * kMaxSide;
+
+  __device__ int col() const { return rank % kMaxSide; }
+  __device__ bool is_free() const { return rank < kMaxSide; }
+  __device__ void offer(const Candidate& other) {
+    if (other.distance < distance || (other.distance == distance && other.rank < rank)) *this = other;
+  }
+};
+
+// The least rank among the lanes with the least value. Three hardware reductions, on the halves of a word that
+// sorts as the value does, take the place of five rounds of shuffles and lose no digit.
+__device__ __forceinline__ int warp_least_rank(double value, int rank) {
+  const int64_t bits = bit_cast<int64_t>(value + 0.0);  // the sum turns minus zero into zero
+  const int64_t word = bits ^ (bits >> 63 & INT64_MAX);
+  const int high = int(word >> 32);
+  const unsigned low = unsigned(word);
+  const bool high_ties = high == __reduce_min_sync(kFullWarp, high);
+  const unsigned least_low = __reduce_min_sync(kFullWarp, high_ties ? low : UINT32_MAX);
+  return __reduce_min_sync(kFullWarp, high_ties && low == least_low ? rank : INT32_MAX);
+}
+
+// One warp per row writes its cheapest allowed column, or kNone, to favourites [B, width].
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    favourites_kernel(Problem<T> first, int64_t batch, int width, int64_t* __restrict__ favourites) {
+  const int64_t warp = global_thread_index() / kWarpSize, index = warp / first.rows;
+  if (index >= batch) return;
+  const int row = int(warp - index * first.rows);
+  const Problem<T> problem = first.in_batch(index);
+  const T* costs = problem.row_costs(row);
+  const int cols = problem.uses_row(row) ? problem.cols : 0;
+  T least = T(kFar);
+  int favourite = kNone;
+#pragma unroll 8
+  for (int col = lane_index(); col < cols; col += kWarpSize) {
+    const T cost = __ldg(costs + col);
+    // With & there is no branch, so the unrolled loads are all in flight at once.
+    if (problem.uses_col(col) & is_allowed(cost) & (cost < least)) least = cost, favourite = col;
+  }
+  favourite = warp_least_rank(least, favourite);
+  if (lane_index() == 0) favourites[index * width + row] = favourite;
+}
+
+// What a block's threads share. Thread t looks after columns t, t + kThreads, ...: kEach of them.
+template <int kEach>
+struct Shared {
+  int owner[kEach * kThreads];
+  int16_t previous[kEach * kThreads];
+  unsigned pending[kEach * kWarps];  // a bit for each row that lost its favourite column
+  // Each warp's nearest column. Steps alternate between two sets, so one barrier a step is enough.
+  double distance[2][kWarps], price[2][kWarps];
+  int rank[2][kWarps];
+};
+
+// One thread's part in solving a problem. Prices and distances stay in its registers.
+template <typename T, int kEach>
+class BlockSolver {
+ public:
+  __device__ BlockSolver(const Problem<T>& problem, Shared<kEach>& shared) : problem_(problem), shared_(shared) {}
+
+  // Gives each column to the first row that favours it.
+  __device__ __forceinline__ void settle_favourites(const int64_t* favourites) {
+    int favourite[kEach];
+    for_each([&](int k, int i) {
+      shared_.owner[i] = kNoOwner;
+      favourite[k] = i < problem_.rows ? int(favourites[i]) : kNone;
+      usable_ |= unsigned(i < problem_.cols && problem_.uses_col(i)) << k;
+    });
+    __syncthreads();
+    for_each([&](int k, int row) {
+      if (favourite[k] != kNone) atomicMin(&shared_.owner[favourite[k]], row);
+    });
+    __syncthreads();
+    for_each([&](int k, int i) {
+      const unsigned lost = __ballot_sync(kFullWarp, favourite[k] != kNone && shared_.owner[favourite[k]] != i);
+      if (lane_index() == 0) shared_.pending[i / kWarpSize] = lost;
+      taken_ |= unsigned(shared_.owner[i] != kNoOwner) << k;
+    });
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void augment(int root) {
+    const ChainEnd end = search(root);
+    if (end.col != kNone) {
+      for_each([&](int k, int col) {
+        price_[k] = raised_price(price_[k], distance_[k], end.distance);
+        taken_ |= unsigned(col == end.col) << k;
+      });
+      if (threadIdx.x == 0) shift_chain(shared_.owner, shared_.previous, end.col, root);
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void write(int64_t* matches, int width, bool by_column) {
+    for (int i = threadIdx.x; i < width; i += kThreads) matches[i] = kNone;
+    __syncthreads();
+    for_each([&](int k, int col) {
+      if (taken_ >> k & 1) write_pair(matches, by_column, shared_.owner[col], col);
+    });
+  }
+
+ private:
+  template <typename Body>
+  __device__ __forceinline__ static void for_each(Body body) {
+#pragma unroll
+    for (int k = 0; k < kEach; ++k) body(k, int(threadIdx.x) + k * kThreads);
+  }
+
+  // Every thread follows the same chain, and returns the same end.
+  __device__ __forceinline__ ChainEnd search(int root) {
+    for_each([&](int k, int) { distance_[k] = kFar; });
+    unsigned open = usable_;
+    ChainEnd eviction;
+    Candidate visit;
+    for (int row = root, from = kNone, side = 0;; side ^= 1) {
+      const T* costs = problem_.row_costs(row);
+      T cost[kEach];
+      for_each([&](int k, int col) { cost[k] = open >> k & 1 ? __ldg(costs + col) : T(kFar); });
+      double offset = 0;
+      if (from != kNone) {
+        offset = chain_cost(visit.distance, visit.price, edge_length(__ldg(costs + from)));
+        eviction.consider_evicting(from, visit.distance, offset);
+      }
+      Candidate nearest;
+      for_each([&](int k, int col) {
+        const double offered = edge_length(cost[k]) + offset + price_[k];
+        if (offered < distance_[k]) distance_[k] = offered, shared_.previous[col] = int16_t(from);
+        if (open >> k & 1) nearest.offer({distance_[k], price_[k], col + int(taken_ >> k & 1) * kMaxSide});
+      });
+      visit = block_nearest(nearest, side);
+      if (visit.distance == kFar) return eviction;
+      if (visit.is_free()) return {visit.col(), visit.distance};
+      from = visit.col();
+      row = shared_.owner[from];
+      if (from % kThreads == int(threadIdx.x)) open &= ~(1u << from / kThreads);
+    }
+  }
+
+  __device__ __forceinline__ Candidate block_nearest(const Candidate& own, int side) {
+    // Lanes with no open column rank by their number, so that exactly one lane of a warp writes.
+    const int rank = own.distance < kFar ? own.rank : lane_index();
+    if (rank == warp_least_rank(own.distance, rank)) {
+      shared_.distance[side][warp_index()] = own.distance;
+      shared_.price[side][warp_index()] = own.price;
+      shared_.rank[side][warp_index()] = rank;
+    }
+    __syncthreads();
+    const int warp = lane_index() % kWarps;
+    const int least = warp_least_rank(shared_.distance[side][warp], shared_.rank[side][warp]);
+    const int winner = least % kThreads / kWarpSize;  // a column's index tells its warp
+    return {shared_.distance[side][winner], shared_.price[side][winner], least};
+  }
+
+  const Problem<T> problem_;
+  Shared<kEach>& shared_;
+  double price_[kEach] = {}, distance_[kEach];
+  unsigned usable_ = 0, taken_ = 0;  // a bit for each of this thread's columns
+};
+
+// One block per problem. Its row of matches [B, width] starts with the favourites.
+template <typename T, int kEach>
+__global__ void __launch_bounds__(kThreads, 1) solve_kernel(Problem<T> first, int width, bool by_column, int64_t* matches) {
+  __shared__ Shared<kEach> shared;
+  matches += int64_t{blockIdx.x} * width;
+  BlockSolver<T, kEach> solver(first.in_batch(blockIdx.x), shared);
+  solver.settle_favourites(matches);
+  for (int word = 0; word * kWarpSize < first.rows; ++word)
+    for (unsigned roots = shared.pending[word]; roots; roots &= roots - 1)
+      solver.augment(word * kWarpSize + __ffs(roots) - 1);
+  solver.write(matches, width, by_column);
+}
+
+// As in cpu.cpp.
+void linear_assignment(Array cost, Array row_mask, Array col_mask, bool by_column, Array matches) {
+  dispatch<float, double>(cost, [&](auto zero) {
+    using T = decltype(zero);
+    const Problem<T> first = first_problem<T>(cost, row_mask, col_mask);
+    const int64_t batch = cost.size(0);
+    const int width = by_column ? first.cols : first.rows;
+    int64_t* out = matches.data<int64_t>({batch, width});
+    const auto solve = first.cols <= kThreads       ? solve_kernel<T, 1>
+                       : first.cols <= 4 * kThreads ? solve_kernel<T, 4>
+                                                    : solve_kernel<T, kMaxSide / kThreads>;
+    launch(favourites_kernel<T>, ceil_div(batch * first.rows, kWarps), kThreads, 0, first, batch, width, out);
+    launch(solve, batch, kThreads, 0, first, width, by_column, out);
+  });
+}
+SCATR_EXPORT(linear_assignment);
+
+}  // namespace
+}  // namespace scatr::assignment
