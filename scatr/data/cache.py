@@ -18,7 +18,7 @@ from scatr.files import cache_dir, write_atomically
 
 Arrays = dict[str, np.ndarray]
 
-_DTYPES = {"U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8", "F32": "<f4", "F64": "<f8"}
+_DTYPES = {"U8": "u1", "I32": "<i4", "I64": "<i8", "F16": "<f2", "F64": "<f8"}
 
 
 def digest(*parts: object) -> str:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from scatr.errors import ScatrError
+
 
 @dataclass(frozen=True)
 class Sweeps:
@@ -69,3 +71,16 @@ class Scene:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def world_from_lidar(self, frame: int) -> np.ndarray:
+        return self.sweeps.world_from_lidar[self.frame_sweeps[frame]]
+
+    def require_labels(self) -> Labels:
+        if self.labels is None:
+            raise ScatrError(f"{self.name} has no labels")
+        return self.labels
+
+    def classes_among(self, class_names: Sequence[str]) -> np.ndarray:
+        """int64 [M]: the position in `class_names` of each box's class, or -1."""
+        positions = [class_names.index(name) if name in class_names else -1 for name in self.class_names]
+        return np.array(positions, np.int64)[self.require_labels().classes]
