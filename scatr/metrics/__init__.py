@@ -1,6 +1,21 @@
-"""Submissions, and the official nuScenes scores for them. Nothing here imports torch or the devkit."""
+"""Submissions, and the official nuScenes scores for them. Nothing here imports torch."""
 
+from scatr.metrics.detection import DetectionScores, score_detection
 from scatr.metrics.files import read_submission, write_submission
+from scatr.metrics.report import print_scores
+from scatr.metrics.scene_matches import FrameMatches, match_scene
 from scatr.metrics.submission import Submission
+from scatr.metrics.tracking import TrackingScores, score_tracking
 
-__all__ = ["Submission", "read_submission", "write_submission"]
+__all__ = [
+    "DetectionScores",
+    "FrameMatches",
+    "Submission",
+    "TrackingScores",
+    "match_scene",
+    "print_scores",
+    "read_submission",
+    "score_detection",
+    "score_tracking",
+    "write_submission",
+]

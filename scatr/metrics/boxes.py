@@ -42,7 +42,7 @@ class Boxes:
         return self.boxes[:, :2]
 
     def offsets(self, frame_count: int) -> np.ndarray:
-        """int64 [frame_count + 1]: frame f holds rows offsets[f]:offsets[f + 1]. The rows must be by frame."""
+        """int64 [frame_count + 1]: frame f holds rows offsets[f]:offsets[f + 1]. Needs rows by frame."""
         return np.searchsorted(self.frames, np.arange(frame_count + 1))
 
     def as_tracks(self, class_names: Sequence[str]) -> Tracks:

@@ -1,0 +1,72 @@
+"""Which scenes a submission is scored on, and whether it has exactly their samples."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scatr.data import Dataset, Scene
+from scatr.data.nuscenes import VERSION_OF_SPLIT, NuScenes
+from scatr.errors import ScatrError, some_of
+from scatr.metrics.submission import Submission
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Coverage:
+    scenes: list[Scene]  # in the dataset's order
+    builtin_split: str | None  # the official nuScenes split that they make up, if any
+
+
+def find_coverage(submission: Submission, dataset: Dataset, split: str | None) -> Coverage:
+    """The scenes of `split` or, without one, those in which the submission has a sample.
+
+    A missing sample is an error. So is an extra one, except beside a split of the user's own.
+    """
+    if split is None:
+        given = set(submission.tokens)
+        if not given:
+            raise ScatrError(f"{submission.source} has no sample")
+        scenes = [
+            scene for scene in map(dataset.scene, dataset.scene_names) if given.intersection(scene.tokens)
+        ]
+        _check_samples(submission, scenes, str(dataset.root), allow_extra=False)
+        builtin = _builtin_split_of(scenes, dataset)
+        names = some_of(scene.name for scene in scenes) + (f" (the split {builtin})" if builtin else "")
+        log.info("No split given: scoring the %d scene(s) that the results cover: %s", len(scenes), names)
+        return Coverage(scenes, builtin)
+    builtin = split if split in _builtin_splits(dataset) else None
+    position = {name: index for index, name in enumerate(dataset.scene_names)}
+    scenes = sorted(dataset.select(split, need_labels=True), key=lambda scene: position[scene.name])
+    _check_samples(submission, scenes, f"the split {split!r}", allow_extra=builtin is None)
+    return Coverage(scenes, builtin)
+
+
+def _builtin_splits(dataset: Dataset) -> dict[str, Sequence[str]]:
+    splits = dataset.named_splits() if isinstance(dataset, NuScenes) else {}
+    return {name: scenes for name, scenes in splits.items() if name in VERSION_OF_SPLIT}
+
+
+def _builtin_split_of(scenes: Sequence[Scene], dataset: Dataset) -> str | None:
+    names, held = {scene.name for scene in scenes}, set(dataset.scene_names)
+    return next(
+        (split for split, listed in _builtin_splits(dataset).items() if held & set(listed) == names), None
+    )
+
+
+def _check_samples(submission: Submission, scenes: Sequence[Scene], where: str, allow_extra: bool) -> None:
+    given = set(submission.tokens)
+    wanted = {token for scene in scenes for token in scene.tokens}
+    faults = []
+    if missing := [token for scene in scenes for token in scene.tokens if token not in given]:
+        partial = some_of(scene.name for scene in scenes if not given.issuperset(scene.tokens))
+        faults.append(
+            f"lacks {len(missing)} sample(s) of {partial} (one with no box needs []): {some_of(missing)}"
+        )
+    if extra := [token for token in submission.tokens if token not in wanted]:
+        if allow_extra:
+            log.warning("Ignoring %d sample(s) outside %s: %s", len(extra), where, some_of(extra))
+        else:
+            faults.append(f"has {len(extra)} sample(s) that are not in {where}: {some_of(extra)}")
+    if faults:
+        raise ScatrError(f"{submission.source} {'; and it '.join(faults)}")

@@ -1,0 +1,151 @@
+"""The nuScenes tracking metrics: CLEAR MOT at 40 recalls, and their averages AMOTA and AMOTP."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from scatr.data.scene import Scene
+from scatr.metrics.boxes import Boxes
+from scatr.metrics.failures import Failures
+from scatr.metrics.gaps import whole_tracks
+from scatr.metrics.histories import Histories
+from scatr.metrics.matching import TRACK_GATE_M, TrackMatches, match_tracks
+from scatr.metrics.selection import Timeline, select, shared_config
+from scatr.metrics.submission import Submission
+
+RECALLS = np.linspace(0.1, 1, 40).round(12)
+
+# What a class scores if it reaches no recall; -1 where that depends on the labels or cannot be known.
+_WORST = {
+    **{"amota": 0.0, "amotp": 2.0, "recall": 0.0, "motar": 0.0, "gt": -1.0, "mota": 0.0, "motp": 2.0},
+    **{"mt": 0.0, "ml": -1.0, "faf": 500.0, "tp": 0.0, "fp": -1.0, "fn": -1.0, "ids": -1.0, "frag": -1.0},
+    **{"tid": 20.0, "lgd": 20.0},
+}
+METRICS = tuple(_WORST)
+SUMMED_METRICS = ("mt", "ml", "tp", "fp", "fn", "ids", "frag")  # over classes; the others are averaged
+CURVES = ("motar", "mota", "motp", "fp", "fn", "ids")
+_COLOURS = {"car": 0, "truck": 1, "bus": 2, "trailer": 3, "pedestrian": 5, "motorcycle": 6, "bicycle": 9}
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    metrics: dict[str, float]  # all but AMOTA and AMOTP are taken at the threshold with the best MOTA
+    curves: dict[str, np.ndarray]  # CURVES and "threshold" at RECALLS, NaN where unreached
+    failures: Failures  # at that same threshold
+
+
+@dataclass(frozen=True)
+class TrackingScores:
+    class_names: tuple[str, ...]
+    classes: dict[str, ClassScores]  # those that have labels
+    meta: Mapping[str, Any]
+    seconds: float
+
+    def summary(self) -> dict[str, Any]:
+        """The content of the devkit's metrics_summary.json."""
+        names = sorted(self.class_names)
+        config = {
+            "tracking_names": names,
+            "pretty_tracking_names": {name: name.capitalize() for name in names},
+            "tracking_colors": {name: f"C{_COLOURS.get(name, i)}" for i, name in enumerate(names)},
+            **shared_config(names),
+            "metric_worst": dict(_WORST),
+            "num_thresholds": len(RECALLS),
+        }
+        by_metric = {
+            metric: {n: self.classes[n].metrics[metric] if n in self.classes else np.nan for n in names}
+            for metric in METRICS
+        }
+        overall = {metric: _over_classes(metric, list(by_metric[metric].values())) for metric in METRICS}
+        head = {"label_metrics": by_metric, "eval_time": self.seconds, "cfg": config}
+        return {**head, **overall, "meta": dict(self.meta)}
+
+    def failure_summary(self) -> dict[str, Any]:
+        """{"all": ..., "classes": {name: ...}}, each a `Failures.summary()`; empty if there is no label."""
+        if not self.classes:
+            return {}
+        return {
+            "all": Failures.total(scores.failures for scores in self.classes.values()).summary(),
+            "classes": {name: scores.failures.summary() for name, scores in self.classes.items()},
+        }
+
+
+def score_tracking(submission: Submission, scenes: Sequence[Scene]) -> TrackingScores:
+    """Score `scenes`, each frame of which needs an entry in the submission. Other entries are ignored."""
+    start = time.perf_counter()
+    selection = select(submission, scenes, "tracking")
+    labels, _ = whole_tracks(selection.labels, selection.timeline)
+    results, _ = whole_tracks(selection.results, selection.timeline)
+    classes = {
+        name: _score_class(
+            labels[labels.classes == code], results[results.classes == code], selection.timeline
+        )
+        for code, name in enumerate(selection.class_names)
+        if np.any(labels.classes == code)
+    }
+    return TrackingScores(selection.class_names, classes, submission.meta, time.perf_counter() - start)
+
+
+def _over_classes(metric: str, values: list[float]) -> float:
+    known = [value for value in values if not np.isnan(value)]
+    if metric in SUMMED_METRICS:
+        return float(sum(known))
+    return float(np.mean(known)) if known else np.nan
+
+
+def _score_class(labels: Boxes, results: Boxes, timeline: Timeline) -> ClassScores:
+    thresholds = _thresholds(labels, results)
+    reached = np.flatnonzero(~np.isnan(thresholds))
+    curves = {name: np.full(len(RECALLS), np.nan) for name in CURVES} | {"threshold": thresholds}
+    if len(reached) == 0:
+        histories = Histories.of(labels.ids, np.zeros(len(labels), bool))
+        known = {"gt": float(len(labels)), "fn": float(len(labels)), "ml": float(len(histories.starts))}
+        metrics = _WORST | known | dict.fromkeys(("fp", "ids", "frag"), np.nan)
+        return ClassScores(metrics, curves, Failures.of(labels, histories, timeline))
+
+    matches = match_tracks(labels, results, thresholds[reached])
+    counts = _clear_mot(matches, results.scores, thresholds[reached])
+    for name in CURVES:
+        curves[name][reached] = counts[name]
+    best = len(reached) - 1 - np.argmax(counts["mota"][::-1])  # a tie goes to the highest recall
+    histories = Histories.of(labels.ids, matches.results[best] >= 0)
+    metrics = {name: float(values[best]) for name, values in counts.items()} | histories.metrics()
+    # Frames with neither a label nor a box of the class do not count.
+    frames = np.union1d(labels.frames, results.frames[results.scores >= thresholds[reached[best]]])
+    metrics |= {
+        "amota": float(np.nan_to_num(curves["motar"], nan=0).mean()),
+        "amotp": float(np.nan_to_num(curves["motp"], nan=TRACK_GATE_M).mean()),
+        "faf": 100 * metrics["fp"] / len(frames),
+    }
+    return ClassScores(metrics, curves, Failures.of(labels, histories, timeline))
+
+
+def _thresholds(labels: Boxes, results: Boxes) -> np.ndarray:
+    """[40]: the score at which each recall would be reached if the matches stayed as they are, or NaN."""
+    matches = match_tracks(labels, results, np.array([-np.inf]))
+    true_positives = matches.results[(matches.results >= 0) & ~matches.switched]
+    if len(true_positives) == 0:
+        return np.full(len(RECALLS), np.nan)
+    # The devkit finds the scores by ID, so an ID that is twice in a frame counts twice.
+    frame_and_id = results.frames * (results.ids.max() + 1) + results.ids
+    scores = np.sort(results.scores[np.isin(frame_and_id, frame_and_id[true_positives])])[::-1]
+    return np.interp(RECALLS, np.arange(1, len(scores) + 1) / len(labels), scores, right=np.nan)
+
+
+def _clear_mot(matches: TrackMatches, scores: np.ndarray, thresholds: np.ndarray) -> dict[str, np.ndarray]:
+    """The figures at each threshold. Each keeps a box that is near a label, so TP is never 0."""
+    gt = np.full(len(thresholds), matches.results.shape[1])
+    hits = np.sum(matches.results >= 0, axis=1)
+    ids = matches.switched.sum(axis=1)
+    fp = len(scores) - np.searchsorted(np.sort(scores), thresholds) - hits
+    tp, fn = hits - ids, gt - hits
+    return {
+        **{"gt": gt, "tp": tp, "fp": fp, "fn": fn, "ids": ids},
+        "recall": hits / gt,
+        "mota": np.maximum(0, 1 - (fn + fp + ids) / gt),
+        "motar": np.maximum(0, 1 - fp / tp),
+        "motp": matches.total_distances_m / hits,
+    }
