@@ -5,7 +5,10 @@ from typing import Any
 
 # Each public name, and the module of this package that holds it.
 _HOMES: dict[str, str] = {
+    "SharedValue": "attention",
     "deformable_attention": "attention",
+    "deformable_attention_gradients": "attention",
+    "deformable_attention_twin": "attention_twin",
     "linear_assignment": "assignment",
     "voxelize": "voxel",
 }

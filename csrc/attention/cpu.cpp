@@ -1,0 +1,236 @@
+// Deformable attention on the CPU. A point's cell is found once, and its channels go through in vectors.
+// Corners outside a level point at a row of zeros, so the loops over channels have no branch.
+#include "common/cpu.h"
+
+#include <sys/mman.h>
+
+#include "attention/attention.h"
+
+namespace scatr {
+namespace {
+
+using Floats = Vec<float>;
+constexpr int kWidth = kLanes<float>;
+
+// Copies less than a vector.
+inline void copy_bytes(void* to, const void* from, size_t count) {
+#ifdef __AVX512F__
+  const __mmask64 mask = (uint64_t{1} << count) - 1;
+  _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
+#else
+  memcpy(to, from, count);
+#endif
+}
+
+// The first `count` lanes, and zeros after them.
+template <class T>
+inline Floats load_lanes(const T* from, int count) {
+  if (count == kWidth) return load_floats(from);
+  T padded[kLanes<T>] = {};
+#ifdef __AVX512F__
+  _mm512_storeu_si512(padded, _mm512_maskz_loadu_epi8((uint64_t{1} << count * sizeof(T)) - 1, from));
+#else
+  memcpy(padded, from, count * sizeof(T));
+#endif
+  return load_floats(padded);
+}
+
+template <class T>
+inline void store_lanes(T* to, Floats values, int count) {
+  if (count == kWidth) return store_floats(to, values);
+  T padded[kLanes<T>] = {};
+  store_floats(padded, values);
+  copy_bytes(to, padded, count * sizeof(T));
+}
+
+// A point inside its level, ready to be summed.
+template <class T>
+struct Tap {
+  const T* corners[4];  // each pixel's first channel
+  float shares[4];
+  int point;  // along L * P
+};
+
+// Sums one head's taps over `Vectors` vectors from `channel` on, each of `lanes` channels.
+template <int Vectors, class T>
+inline void sum_taps(const Tap<T>* begin, const Tap<T>* end, const float* weights, int channel, int lanes, T* out) {
+  Floats sums[Vectors] = {};
+  for (const Tap<T>* tap = begin; tap != end; ++tap) {
+    for (int i = 0; i < Vectors; ++i) {
+      Floats sampled = tap->shares[0] * load_lanes(tap->corners[0] + channel + i * kWidth, lanes);
+      for (int k = 1; k < 4; ++k) sampled += tap->shares[k] * load_lanes(tap->corners[k] + channel + i * kWidth, lanes);
+      sums[i] += weights[tap->point] * sampled;
+    }
+  }
+  for (int i = 0; i < Vectors; ++i) store_lanes(out + i * kWidth, sums[i], lanes);
+}
+
+template <class T>
+void sum_head(const Tap<T>* begin, const Tap<T>* end, const float* weights, int first, int channels, T* out) {
+  int done = 0;
+  const auto take = [&](auto vectors) {
+    for (; done + vectors * kWidth <= channels; done += vectors * kWidth)
+      sum_taps<vectors>(begin, end, weights, first + done, kWidth, out + done);
+  };
+  take(std::integral_constant<int, 8>{});
+  take(std::integral_constant<int, 4>{});
+  take(std::integral_constant<int, 2>{});
+  take(std::integral_constant<int, 1>{});
+  if (done < channels) sum_taps<1>(begin, end, weights, first + done, channels - done, out + done);
+}
+
+// Lists the points at `locations` [L, P, 2] that touch `map`, one sample's value. Returns the list's end.
+template <class T>
+Tap<T>* find_taps(const Problem& p, const float* locations, const T* map, const T* zeros, Tap<T>* tap) {
+  const int64_t stride = p.pixel_stride();
+  for (int level = 0, point = 0; level < p.level_count; ++level) {
+    for (const int end = point + p.points; point < end; ++point) {
+      Cell cell;
+      if (!find_cell(p.levels[level], locations[2 * point], locations[2 * point + 1], cell)) continue;
+      for (int k = 0; k < 4; ++k) {
+        tap->corners[k] = cell.pixel[k] < 0 ? zeros : map + cell.pixel[k] * stride;
+        tap->shares[k] = corner_share(cell, k);
+      }
+      tap++->point = point;
+    }
+  }
+  return tap;
+}
+
+template <class T>
+void forward(const Problem& p, const Inputs<T>& in, T* out) {
+  const std::vector<T> zeros(p.pixel_stride());
+  const int64_t work_per_query = int64_t(p.heads) * p.points_per_head() * (p.channels + 32) + 1;
+  parallel_for(int64_t(p.batch) * p.queries, 100'000 / work_per_query, [&](int64_t begin, int64_t end) {
+    std::vector<Tap<T>> taps(p.points_per_head());
+    for (int64_t query = begin; query < end; ++query) {
+      const T* map = in.value + p.sample_offset(query / p.queries);
+      Tap<T>* taps_end = nullptr;
+      for (int head = 0; head < p.heads; ++head) {
+        if (head < p.location_heads)
+          taps_end = find_taps(p, in.locations + 2 * p.first_location(query, head), map, zeros.data(), taps.data());
+        sum_head(taps.data(), taps_end, in.weights + p.first_weight(query, head), p.head_offset(head), p.channels,
+                 out + (query * p.heads + head) * p.channels);
+      }
+    }
+  });
+}
+
+// A task of the backward pass: a run of one level's pixels in one sample. It alone adds to those pixels, and
+// does so in the order of the points, so the sums do not depend on how the levels were cut.
+struct Band {
+  int sample, level, begin, end;
+  bool holds(int pixel) const { return begin <= pixel && pixel < end; }
+};
+
+// For one head and one point: dots each corner with `upstream`, and adds `upstream` to its gradient, scaled.
+template <bool Scatter, class T>
+inline void visit_corners(const T* upstream, const T* const (&corners)[4], float* const (&targets)[4],
+                          const float (&scales)[4], int first, int channels, float (&dots)[4]) {
+  Floats sums[4] = {};
+  const auto step = [&](int channel, int lanes) {
+    const Floats gradient = load_lanes(upstream + channel, lanes);
+    for (int k = 0; k < 4; ++k) sums[k] += gradient * load_lanes(corners[k] + first + channel, lanes);
+    for (int k = 0; Scatter && k < 4; ++k) {
+      float* target = targets[k] + first + channel;
+      store_lanes(target, load_lanes(target, lanes) + scales[k] * gradient, lanes);
+    }
+  };
+  int channel = 0;
+  for (; channel + kWidth <= channels; channel += kWidth) step(channel, kWidth);
+  if (channel < channels) step(channel, channels - channel);
+  for (int k = 0; k < 4; ++k) dots[k] = reduce_sum(sums[k]);
+}
+
+template <bool Scatter, class T>
+void backward_band(const Problem& p, const Inputs<T>& in, const T* upstream, const Gradients& out, Band band) {
+  const Level level = p.levels[band.level];
+  const int64_t stride = p.pixel_stride(), sample = p.sample_offset(band.sample);
+  const int heads_per_location = p.heads / p.location_heads;
+  const std::vector<T> zeros(stride);
+  std::vector<float> discarded(stride);
+  for (int64_t query = int64_t(band.sample) * p.queries, end = query + p.queries; query < end; ++query) {
+    for (int group = 0; group < p.location_heads; ++group) {
+      for (int point = band.level * p.points; point < (band.level + 1) * p.points; ++point) {
+        const int64_t place = 2 * (p.first_location(query, group) + point);
+        Cell cell;
+        if (!find_cell(level, in.locations[place], in.locations[place + 1], cell)) continue;
+        const T* corners[4];
+        float* targets[4];
+        int last = -1;
+        bool touched = false;
+        for (int k = 0; k < 4; ++k) {
+          const int64_t offset = sample + cell.pixel[k] * stride;
+          corners[k] = cell.pixel[k] < 0 ? zeros.data() : in.value + offset;
+          targets[k] = Scatter && band.holds(cell.pixel[k]) ? out.value + offset : discarded.data();
+          touched |= band.holds(cell.pixel[k]);
+          last = std::max(last, cell.pixel[k]);
+        }
+        if (!touched) continue;
+        for (int head = group; head < group + heads_per_location; ++head) {
+          const int64_t index = p.first_weight(query, head) + point;
+          float scales[4], dots[4];
+          for (int k = 0; k < 4; ++k) scales[k] = in.weights[index] * corner_share(cell, k);
+          visit_corners<Scatter>(upstream + (query * p.heads + head) * p.channels, corners, targets, scales,
+                                 p.head_offset(head), p.channels, dots);
+          if (!band.holds(last)) continue;  // of the bands that a cell straddles, one writes the point's own
+          const PointGradient gradient = point_gradient(level, cell, in.weights[index], dots);
+          out.weights[index] = gradient.weight;
+          out.locations[place] += gradient.x;
+          out.locations[place + 1] += gradient.y;
+        }
+      }
+    }
+  }
+}
+
+// Faulting a large new buffer in 4 KB at a time costs more than all the sampling.
+void prefer_huge_pages(void* buffer, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = ceil_div(uintptr_t(buffer), kHugePage) * kHugePage;
+  const uintptr_t end = (uintptr_t(buffer) + bytes) / kHugePage * kHugePage;
+  if (begin + kHugePage < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+template <class T>
+void backward(const Problem& p, const Inputs<T>& in, const T* upstream, const Gradients& out, bool accumulate) {
+  const int maps = p.batch * p.level_count, threads = thread_count();
+  // Every band scans all its level's points, so cut no more than keeps the threads evenly busy.
+  const int cuts = maps % threads == 0 ? 1 : ceil_div(2 * threads, maps);
+  parallel_tasks(int64_t(maps) * cuts, [&](int64_t task) {
+    const int map = task / cuts, cut = task % cuts;
+    const Level level = p.levels[map % p.level_count];
+    const auto edge = [&](int64_t i) { return level.start + int(level.height * i / cuts) * level.width; };
+    const Band band{map / p.level_count, map % p.level_count, edge(cut), edge(cut + 1)};
+    if (band.begin == band.end) return;
+    if (!out.value) return backward_band<false>(p, in, upstream, out, band);
+    if (!accumulate)  // here, so that the band is in this core's cache for the sums
+      std::fill_n(out.value + p.sample_offset(band.sample) + int64_t(band.begin) * p.pixel_stride(),
+                  int64_t(band.end - band.begin) * p.pixel_stride(), 0.f);
+    backward_band<true>(p, in, upstream, out, band);
+  });
+}
+
+void deformable_attention(Array value, std::vector<int64_t> shapes, Array locations, Array weights, Array out) {
+  const Problem p = read_problem(value, shapes, locations, weights);
+  with_inputs(p, value, locations, weights, out, [&](auto in, auto* rows) { forward(p, in, rows); });
+}
+SCATR_EXPORT(deformable_attention);
+
+void deformable_attention_backward(Array value, std::vector<int64_t> shapes, Array locations, Array weights,
+                                   Array upstream, Array value_gradient, Array location_gradient,
+                                   Array weight_gradient, bool accumulate) {
+  const Problem p = read_problem(value, shapes, locations, weights);
+  const Gradients out = read_gradients(p, value_gradient, location_gradient, weight_gradient);
+  std::fill_n(out.locations, locations.numel(), 0.f);
+  std::fill_n(out.weights, weights.numel(), 0.f);
+  if (!accumulate) prefer_huge_pages(out.value, value_gradient.numel() * sizeof(float));
+  with_inputs(p, value, locations, weights, upstream,
+              [&](auto in, const auto* rows) { backward(p, in, rows, out, accumulate); });
+}
+SCATR_EXPORT(deformable_attention_backward);
+
+}  // namespace
+}  // namespace scatr
