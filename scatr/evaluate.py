@@ -28,6 +28,7 @@ def main(
     from scatr.data import open_dataset
     from scatr.metrics.coverage import find_coverage
     from scatr.metrics.report import format_summary
+    from scatr.metrics.selection import all_tokens
 
     if official and (plot or failures):
         raise ScatrError("--official gives only the scores: drop --plot and --failures")
@@ -54,7 +55,7 @@ def main(
     else:
         if coverage.builtin_split is None:
             # The devkit breaks tied scores by the file's order on its own splits, else by the dataset's.
-            submission = submission.select([token for scene in coverage.scenes for token in scene.tokens])
+            submission = submission.select(all_tokens(coverage.scenes))
         scores = metrics.score_detection(submission, coverage.scenes)
     _write_json(out, scores.summary())
     metrics.print_scores(scores)

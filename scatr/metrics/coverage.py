@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from scatr.data import Dataset, Scene
 from scatr.data.nuscenes import VERSION_OF_SPLIT, NuScenes
 from scatr.errors import ScatrError, some_of
+from scatr.metrics.selection import all_tokens
 from scatr.metrics.submission import Submission
 
 log = logging.getLogger(__name__)
@@ -56,9 +57,9 @@ def _builtin_split_of(scenes: Sequence[Scene], dataset: Dataset) -> str | None:
 
 def _check_samples(submission: Submission, scenes: Sequence[Scene], where: str, allow_extra: bool) -> None:
     given = set(submission.tokens)
-    wanted = {token for scene in scenes for token in scene.tokens}
+    wanted = set(all_tokens(scenes))
     faults = []
-    if missing := [token for scene in scenes for token in scene.tokens if token not in given]:
+    if missing := [token for token in all_tokens(scenes) if token not in given]:
         partial = some_of(scene.name for scene in scenes if not given.issuperset(scene.tokens))
         faults.append(
             f"lacks {len(missing)} sample(s) of {partial} (one with no box needs []): {some_of(missing)}"

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from scatr.data.scene import Scene
-from scatr.errors import ScatrError, some_of
+from scatr.errors import ScatrError
 from scatr.metrics.boxes import Boxes
 from scatr.metrics.matching import match_detections
-from scatr.metrics.selection import select, shared_config
-from scatr.metrics.submission import Submission
+from scatr.metrics.selection import all_tokens, select, shared_config
+from scatr.metrics.submission import Submission, name_frames
 
 RECALLS = np.linspace(0, 1, 101)
 GATES_M = (0.5, 1.0, 2.0, 4.0)
@@ -100,9 +100,8 @@ def _mean_error(class_errors: list[float]) -> float:
 
 def _require_volume(matched: Boxes, submission: Submission, scenes: Sequence[Scene]) -> None:
     """Like the devkit, mind a box's size only when its error is needed."""
-    if len(frames := np.unique(matched.frames[(matched.boxes[:, 3:6] <= 0).any(axis=1)])):
-        tokens = [token for scene in scenes for token in scene.tokens]
-        named = some_of(tokens[frame] for frame in frames)
+    if len(frames := matched.frames[(matched.boxes[:, 3:6] <= 0).any(axis=1)]):
+        named = name_frames(frames, all_tokens(scenes))
         raise ScatrError(f"{submission.source} has a size that is not positive in sample {named}")
 
 

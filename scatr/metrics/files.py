@@ -19,7 +19,7 @@ from scatr.errors import ScatrError, suggestion
 from scatr.files import atomic_path
 from scatr.geometry import quaternion_from_yaw, yaw_from_quaternion
 from scatr.metrics.boxes import Boxes
-from scatr.metrics.submission import Kind, Submission, numbered
+from scatr.metrics.submission import Kind, Submission, name_frames, numbered
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def read_submission(path: Path | str) -> Submission:
         boxes = replace(boxes, ids=np.array([int(name) for name in id_codes], np.int64)[boxes.ids])
     submission = Submission(kind, content.meta, tuple(content.results), tuple(class_codes), boxes, str(path))
     if len(odd := boxes.frames[(boxes.scores < 0) | (boxes.scores > 1)]):
-        log.warning("%s has scores outside 0..1 in sample %s", path, submission.name_frames(odd))
+        log.warning("%s has scores outside 0..1 in sample %s", path, name_frames(odd, submission.tokens))
     return submission
 
 

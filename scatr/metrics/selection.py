@@ -11,7 +11,7 @@ from scatr.classes import DETECTION_CLASSES, TRACKING_CLASSES
 from scatr.data.scene import Scene
 from scatr.errors import ScatrError, some_of, suggestion
 from scatr.metrics.boxes import Boxes
-from scatr.metrics.submission import MAX_BOXES_PER_FRAME, Kind, Submission
+from scatr.metrics.submission import MAX_BOXES_PER_FRAME, Kind, Submission, name_frames
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,10 @@ _RACKED_CLASSES = ("bicycle", "motorcycle")
 def class_range_m(name: str) -> int:
     """How far from the vehicle a class is scored."""
     return _SHORT_RANGES_M.get(name, 50)
+
+
+def all_tokens(scenes: Sequence[Scene]) -> list[str]:
+    return [token for scene in scenes for token in scene.tokens]
 
 
 def shared_config(class_names: Sequence[str]) -> dict[str, Any]:
@@ -119,14 +123,14 @@ def _labels(scene: Scene, first_frame: int, names: Sequence[str]) -> Boxes:
 
 
 def _results(submission: Submission, scenes: Sequence[Scene], names: Sequence[str]) -> Boxes:
-    tokens = [token for scene in scenes for token in scene.tokens]
+    tokens = all_tokens(scenes)
     submission.require(tokens)
     frames = _positions(submission.tokens, tokens)
     counts = np.bincount(submission.boxes.frames, minlength=len(frames))
     if len(crowded := np.flatnonzero((counts > MAX_BOXES_PER_FRAME) & (frames >= 0))):
         raise ScatrError(
             f"{submission.source} has more than {MAX_BOXES_PER_FRAME} boxes, the benchmark's limit, "
-            f"in sample {submission.name_frames(crowded)}"
+            f"in sample {name_frames(crowded, submission.tokens)}"
         )
     _report_other_classes(submission, scenes, names)
     boxes = submission.boxes

@@ -57,7 +57,7 @@ class Submission:
             ("score", np.isfinite(self.boxes.scores)),
         ):
             if not sound.all():
-                tokens = self.name_frames(self.boxes.frames[~sound])
+                tokens = name_frames(self.boxes.frames[~sound], self.tokens)
                 raise ScatrError(f"{self.source} has a NaN or infinite {what} in sample {tokens}")
 
     @staticmethod
@@ -101,14 +101,15 @@ class Submission:
                 "A sample with no box needs an empty list."
             )
 
-    def name_frames(self, frames: np.ndarray) -> str:
-        """The first few tokens of these frames, for a message."""
-        return some_of(self.tokens[frame] for frame in np.unique(frames))
-
     @cached_property
     def _rows(self) -> dict[str, slice]:
         offsets = self.boxes.offsets(len(self.tokens)).tolist()
         return {token: slice(offsets[f], offsets[f + 1]) for f, token in enumerate(self.tokens)}
+
+
+def name_frames(frames: np.ndarray, tokens: Sequence[str]) -> str:
+    """The first few tokens of these frames, for a message."""
+    return some_of(tokens[frame] for frame in np.unique(frames))
 
 
 def numbered(names: Iterable[Any], codes: dict[Any, int]) -> np.ndarray:

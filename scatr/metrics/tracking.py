@@ -1,5 +1,6 @@
 """The nuScenes tracking metrics: CLEAR MOT at 40 recalls, and their averages AMOTA and AMOTP."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ from scatr.metrics.failures import Failures
 from scatr.metrics.gaps import whole_tracks
 from scatr.metrics.histories import Histories
 from scatr.metrics.matching import TRACK_GATE_M, TrackMatches, match_tracks
-from scatr.metrics.selection import Timeline, select, shared_config
-from scatr.metrics.submission import Submission
+from scatr.metrics.selection import Timeline, all_tokens, select, shared_config
+from scatr.metrics.submission import Submission, name_frames
+
+log = logging.getLogger(__name__)
 
 RECALLS = np.linspace(0.1, 1, 40).round(12)
 
@@ -79,6 +82,7 @@ def score_tracking(submission: Submission, scenes: Sequence[Scene]) -> TrackingS
     selection = select(submission, scenes, "tracking")
     labels, _ = whole_tracks(selection.labels, selection.timeline)
     results, _ = whole_tracks(selection.results, selection.timeline)
+    _report_repeated_ids(results, submission, scenes)
     classes = {
         name: _score_class(
             labels[labels.classes == code], results[results.classes == code], selection.timeline
@@ -87,6 +91,18 @@ def score_tracking(submission: Submission, scenes: Sequence[Scene]) -> TrackingS
         if np.any(labels.classes == code)
     }
     return TrackingScores(selection.class_names, classes, submission.meta, time.perf_counter() - start)
+
+
+def _frames_and_ids(results: Boxes) -> np.ndarray:
+    """int64 [N]: one number for each pair of frame and ID."""
+    return results.frames * (results.ids.max(initial=0) + 1) + results.ids
+
+
+def _report_repeated_ids(results: Boxes, submission: Submission, scenes: Sequence[Scene]) -> None:
+    _, rows, counts = np.unique(_frames_and_ids(results), return_index=True, return_counts=True)
+    if len(frames := results.frames[rows[counts > 1]]):
+        tokens = name_frames(frames, all_tokens(scenes))
+        log.warning("%s gives one ID to several boxes in sample %s", submission.source, tokens)
 
 
 def _over_classes(metric: str, values: list[float]) -> float:
@@ -130,7 +146,7 @@ def _thresholds(labels: Boxes, results: Boxes) -> np.ndarray:
     if len(true_positives) == 0:
         return np.full(len(RECALLS), np.nan)
     # The devkit finds the scores by ID, so an ID that is twice in a frame counts twice.
-    frame_and_id = results.frames * (results.ids.max() + 1) + results.ids
+    frame_and_id = _frames_and_ids(results)
     scores = np.sort(results.scores[np.isin(frame_and_id, frame_and_id[true_positives])])[::-1]
     return np.interp(RECALLS, np.arange(1, len(scores) + 1) / len(labels), scores, right=np.nan)
 

@@ -102,6 +102,14 @@ def test_unscorable_submissions_name_the_sample():
         score_detection(one, [scene])
 
 
+def test_a_repeated_id_gets_a_notice(caplog):
+    frames = [{0: 1}, {0: 1, 1: 9}]
+    submission = toy_submission(frames)
+    submission.boxes.ids[:] = 0
+    score_tracking(submission, [toy_scene(frames)])
+    assert "one ID to several boxes in sample yard-1" in caplog.text
+
+
 def test_failures_of_a_worked_example():
     # Object 0 is found at once and lost at the end, 1 is found two frames late, and 2 never.
     labels = [{0: 5, 1: 15, 2: 45}] * 4
