@@ -113,7 +113,7 @@ def _labels(scene: Scene, first_frame: int, names: Sequence[str]) -> Boxes:
     boxes = Boxes(
         frames=labels.frames + first_frame,
         ids=labels.ids,
-        classes=_positions(scene.class_names, names)[labels.classes],
+        classes=scene.classes_among(names),
         scores=np.ones(len(labels.ids)),
         boxes=labels.boxes,
         velocities=labels.velocities,
