@@ -29,6 +29,7 @@ LEVELS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     LEVELS |= {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
 DEFAULT_ARCHITECTURES = "8.0 8.6 9.0+PTX"  # code for 8.6 also runs on 8.7 and 8.9
+CUDA_ADVICE = " nvcc must be of CUDA 12 or 13 and accept $CXX. SCATR_CUDA=0 builds for the CPU alone."
 
 
 @dataclass(frozen=True)
@@ -85,16 +86,20 @@ def architecture_flags() -> list[str]:
 
 
 def find_nvcc() -> Path | None:
-    """nvcc from CUDA_HOME, the PATH, NVIDIA's wheels or /usr/local/cuda; None with SCATR_CUDA=0."""
-    if os.environ.get("SCATR_CUDA") == "0":
+    """nvcc from CUDA_HOME, the PATH or /usr/local/cuda, unless SCATR_CUDA is `0` (none) or `wheels`."""
+    choice = os.environ.get("SCATR_CUDA")
+    if choice == "0":
         return None
-    folders = [f"{os.environ['CUDA_HOME']}/bin"] if os.environ.get("CUDA_HOME") else []
-    folders += [
-        *os.get_exec_path(),
-        *(f"{entry}/nvidia/cu13/bin" for entry in sys.path),
-        "/usr/local/cuda/bin",
-    ]
+    if choice == "wheels":
+        folders = [f"{entry}/nvidia/cu13/bin" for entry in sys.path]
+    elif choice:
+        sys.exit(f"error: SCATR_CUDA is 0, wheels or unset, not {choice!r}")
+    else:
+        folders = [f"{os.environ['CUDA_HOME']}/bin"] if os.environ.get("CUDA_HOME") else []
+        folders += [*os.get_exec_path(), "/usr/local/cuda/bin"]
     found = shutil.which("nvcc", path=os.pathsep.join(folders))
+    if choice and not found:
+        sys.exit("error: SCATR_CUDA=wheels found no nvcc wheel; `pip install .` fetches them for its build")
     return Path(found).resolve() if found else None
 
 
@@ -147,11 +152,18 @@ def run_ninja(script: str) -> None:
 
 
 def build_extension(destination: Path, levels: Sequence[str] = tuple(LEVELS)) -> None:
+    if not shutil.which(CXX[0]):
+        sys.exit(
+            f"error: the build needs a C++17 compiler, and {CXX[0]} was not found: install g++ or set CXX"
+        )
     units, flags = cpu_units(sorted(CSRC.glob("*/cpu*.cpp")), levels), []
     if nvcc := find_nvcc():
         units, flags = cuda_units(sorted(CSRC.glob("*/*.cu")), nvcc) + units, static_runtime_flags(nvcc)
     print(f"scatr: building for {', '.join(levels)}" + (f" and CUDA ({nvcc})" if nvcc else ", without CUDA"))
-    built = link("module", units, flags)
+    try:
+        built = link("module", units, flags)
+    except subprocess.CalledProcessError:
+        sys.exit("error: the build failed, as shown above." + (CUDA_ADVICE if nvcc else ""))
     destination.parent.mkdir(parents=True, exist_ok=True)
     destination.unlink(missing_ok=True)  # a running process keeps the file that it loaded
     shutil.copy(built, destination)
@@ -161,7 +173,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--level", choices=LEVELS, help="compile the CPU code for this level alone")
     level = parser.parse_args().level
-    try:
-        build_extension(CSRC.parent / "scatr" / MODULE_FILE, [level] if level else list(LEVELS))
-    except subprocess.CalledProcessError as error:
-        sys.exit(error.returncode)
+    build_extension(CSRC.parent / "scatr" / MODULE_FILE, [level] if level else list(LEVELS))

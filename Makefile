@@ -1,0 +1,42 @@
+# test, demo, bench, lint and gpu-pack make their own environment in .venv. See docs/install.md.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: build test demo bench lint gpu-pack gpu-check
+
+build: .venv/ready
+	@$(BIN)/python csrc/build.py
+
+test: build
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+demo: build
+	$(BIN)/python -m scatr.train $(ARGS)
+
+bench: build .venv/peers
+	$(BIN)/python -m pytest bench $(ARGS)
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+gpu-pack: .venv/ready
+	$(BIN)/python -m tools.gpu_pack $(ARGS)
+
+# For a machine that is offline, so it uses that machine's own Python and what gpu-pack gathered.
+gpu-check:
+	$(PYTHON) -m tools.gpu_check $(ARGS)
+
+.venv/ready: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) "$(TORCH)" "setuptools>=77" ninja pybind11
+	$(PIP) --no-build-isolation --editable ".[dev,devkit]"
+	touch $@
+
+# A peer that does not install here is listed as skipped. One of them compiles against the installed torch.
+.venv/peers: bench/peers.txt .venv/ready
+	grep '^[a-z]' $< | while read -r peer; do $(PIP) --no-build-isolation --no-cache-dir "$$peer" || true; done
+	touch $@
