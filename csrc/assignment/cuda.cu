@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kLoads = 8;  // that a lane has in flight in the first pass
 constexpr int kNoOwner = kMaxSide;  // above every row, for atomicMin
 
 // A column on offer. Its rank is its index, plus kMaxSide if it is taken: a tie goes to a free column, so equal
@@ -20,7 +21,7 @@ struct Candidate {
   __device__ int col() const { return rank % kMaxSide; }
   __device__ bool is_free() const { return rank < kMaxSide; }
   __device__ void offer(const Candidate& other) {
-    if (other.distance < distance || (other.distance == distance && other.rank < rank)) *this = other;
+    if ((other.distance < distance) | ((other.distance == distance) & (other.rank < rank))) *this = other;
   }
 };
 
@@ -48,11 +49,19 @@ __global__ void __launch_bounds__(kThreads)
   const int cols = problem.uses_row(row) ? problem.cols : 0;
   T least = T(kFar);
   int favourite = kNone;
-#pragma unroll 8
-  for (int col = lane_index(); col < cols; col += kWarpSize) {
-    const T cost = __ldg(costs + col);
-    // With & there is no branch, so the unrolled loads are all in flight at once.
-    if (problem.uses_col(col) & is_allowed(cost) & (cost < least)) least = cost, favourite = col;
+  for (int start = lane_index(); start < cols; start += kLoads * kWarpSize) {
+    // Past the end a lane reads the last column again, so no branch comes between the loads.
+    const auto col = [&](int k) { return min(start + k * kWarpSize, cols - 1); };
+    T cost[kLoads];
+#pragma unroll
+    for (int k = 0; k < kLoads; ++k) cost[k] = __ldg(costs + col(k));
+    if (problem.col_mask) {
+#pragma unroll
+      for (int k = 0; k < kLoads; ++k) cost[k] = problem.col_mask[col(k)] ? cost[k] : T(kFar);
+    }
+#pragma unroll
+    for (int k = 0; k < kLoads; ++k)
+      if (is_allowed(cost[k]) && cost[k] < least) least = cost[k], favourite = col(k);
   }
   favourite = warp_least_rank(least, favourite);
   if (lane_index() == 0) favourites[index * width + row] = favourite;
@@ -132,17 +141,17 @@ class BlockSolver {
     for (int row = root, from = kNone, side = 0;; side ^= 1) {
       const T* costs = problem_.row_costs(row);
       T cost[kEach];
-      for_each([&](int k, int col) { cost[k] = open >> k & 1 ? __ldg(costs + col) : T(kFar); });
-      double offset = 0;
-      if (from != kNone) {
-        offset = chain_cost(visit.distance, visit.price, edge_length(__ldg(costs + from)));
-        eviction.consider_evicting(from, visit.distance, offset);
-      }
+      // No load depends on a branch, so a step waits for memory once.
+      for_each([&](int k, int col) { cost[k] = __ldg(costs + min(col, problem_.cols - 1)); });
+      const double held = edge_length(__ldg(costs + max(from, 0)));
+      const double offset = from == kNone ? 0 : chain_cost(visit.distance, visit.price, held);
+      eviction.consider_evicting(from, visit.distance, offset);
       Candidate nearest;
       for_each([&](int k, int col) {
+        const bool is_open = open >> k & 1;
         const double offered = edge_length(cost[k]) + offset + price_[k];
-        if (offered < distance_[k]) distance_[k] = offered, shared_.previous[col] = int16_t(from);
-        if (open >> k & 1) nearest.offer({distance_[k], price_[k], col + int(taken_ >> k & 1) * kMaxSide});
+        if (is_open & (offered < distance_[k])) distance_[k] = offered, shared_.previous[col] = int16_t(from);
+        nearest.offer({is_open ? distance_[k] : kFar, price_[k], col + int(taken_ >> k & 1) * kMaxSide});
       });
       visit = block_nearest(nearest, side);
       if (visit.distance == kFar) return eviction;
@@ -176,7 +185,8 @@ class BlockSolver {
 
 // One block per problem. Its row of matches [B, width] starts with the favourites.
 template <typename T, int kEach>
-__global__ void __launch_bounds__(kThreads, 1) solve_kernel(Problem<T> first, int width, bool by_column, int64_t* matches) {
+__global__ void __launch_bounds__(kThreads, 1)
+    solve_kernel(Problem<T> first, int width, bool by_column, int64_t* matches) {
   __shared__ Shared<kEach> shared;
   matches += int64_t{blockIdx.x} * width;
   BlockSolver<T, kEach> solver(first.in_batch(blockIdx.x), shared);
