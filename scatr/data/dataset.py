@@ -35,6 +35,8 @@ class Dataset(ABC):
         splits, known = self.named_splits(), set(self.scene_names)
         if name in splits:
             names = [scene for scene in splits[name] if scene in known]
+            if names and (absent := [scene for scene in splits[name] if scene not in known]):
+                log.warning("%s lacks %d scene(s) of %r: %s", self.root, len(absent), name, some_of(absent))
         else:
             names = [part.strip() for part in name.split(",") if part.strip()]
             for unknown in (part for part in names if part not in known):

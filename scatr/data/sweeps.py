@@ -51,7 +51,7 @@ def merge_sweeps(
     for (points, _, _), matrix in zip(used, matrices, strict=True):
         far = _far_points(points, point_format.near)
         out, end = merged[end : end + len(far)], end + len(far)
-        intensity = far[:, 3].copy() if point_format.intensity else 0
+        intensity = np.where(np.isfinite(far[:, 3]), far[:, 3], 0) if point_format.intensity else 0
         far[:, 3] = 1
         with np.errstate(invalid="ignore"):  # non-finite points stay so, and the voxelizer drops them
             for start in range(0, len(far), _BLOCK):
