@@ -10,7 +10,15 @@ _HOMES: dict[str, str] = {
     "deformable_attention_gradients": "attention",
     "deformable_attention_twin": "attention_twin",
     "linear_assignment": "assignment",
+    "Voxels": "voxel_grid",
+    "grid_shape": "voxel_grid",
+    "to_bev": "voxel_scatter",
+    "to_bev_twin": "voxel_twin",
+    "voxel_max": "voxel_scatter",
+    "voxel_max_twin": "voxel_twin",
     "voxelize": "voxel",
+    "voxelize_padded": "voxel",
+    "voxelize_twin": "voxel_twin",
 }
 __all__ = list(_HOMES)
 
