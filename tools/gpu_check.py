@@ -33,7 +33,7 @@ def install(kind: str, scratch: Path, required: bool) -> list[Stage]:
     """Install one folder of the pack, if it is there, without touching the machine's own packages."""
     files = sorted((PACK / kind).glob("*"))
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation"]
-    command = [*pip, "--no-cache-dir", f"--target={scratch / kind}", *files]
+    command = [*pip, "--no-cache-dir", f"--target={scratch / kind}", *map(str, files)]
     return [Stage(f"install {kind}", command, required=required)] if files else []
 
 

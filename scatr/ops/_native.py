@@ -141,12 +141,16 @@ class _Torch:
         return array.contiguous()
 
 
-@cache
-def _library(array_type: type) -> _Numpy | _Torch:
+_LIBRARIES: dict[type, _Numpy | _Torch] = {}
+
+
+def _library(array: Array) -> _Numpy | _Torch:
+    if known := _LIBRARIES.get(type(array)):
+        return known
     for name, make in (("numpy", _Numpy), ("torch", _Torch), ("cupy", _CuPy)):
-        if name in sys.modules and issubclass(array_type, (library := make(sys.modules[name])).array_type):
-            return library
-    raise ScatrError(f"expected a torch tensor, numpy array or CuPy array, not {array_type.__name__}")
+        if name in sys.modules and isinstance(array, (library := make(sys.modules[name])).array_type):
+            return _LIBRARIES.setdefault(type(array), library)
+    raise ScatrError(f"expected a torch tensor, numpy array or CuPy array, not {type(array).__name__}")
 
 
 def _kernels(device: int) -> Kernels:
@@ -164,7 +168,7 @@ def call(name: str, *arguments: Any) -> int:
 
     Arguments are contiguous arrays of one kind, None, numbers, or flat sequences of numbers.
     """
-    library = _library(type(arguments[0]))
+    library = _library(arguments[0])
     device = library.device(arguments[0])
     array_type, describe = library.array_type, library.describe
     try:
@@ -185,12 +189,12 @@ def call(name: str, *arguments: Any) -> int:
 
 def empty(like: Array, shape: Sequence[int], dtype: Any = None) -> Array:
     """An uninitialised array of `like`'s kind and device. `dtype` is a name in DTYPES, or else `like`'s."""
-    return _library(type(like)).empty(like, shape, like.dtype if dtype is None else dtype)
+    return _library(like).empty(like, shape, like.dtype if dtype is None else dtype)
 
 
 def contiguous(array: Array) -> Array:
     """`array` in row-major order, copied only if need be. None stays None."""
-    return None if array is None else _library(type(array)).contiguous(array)
+    return None if array is None else _library(array).contiguous(array)
 
 
 def dtype_name(array: Array) -> str:
@@ -203,4 +207,4 @@ def is_torch(array: Array) -> bool:
 
 def uses_cuda_kernels(array: Array) -> bool:
     """Whether `call` takes `array` to the .cu files, which may want other workspaces than the CPU code."""
-    return emulated_kernels is not None or _library(type(array)).device(array) != HOST
+    return emulated_kernels is not None or _library(array).device(array) != HOST
