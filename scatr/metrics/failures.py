@@ -49,8 +49,8 @@ class Failures:
 
     @staticmethod
     def total(parts: Iterable["Failures"]) -> "Failures":
-        columns: Iterable[Any] = zip(*map(astuple, parts), strict=True)
-        return Failures(*map(sum, columns))
+        sums: list[Any] = [sum(column) for column in zip(*map(astuple, parts), strict=True)]
+        return Failures(*sums)
 
     def summary(self) -> dict[str, Any]:
         established_missed = self.missed_before_first_hit + self.missed_after_first_hit

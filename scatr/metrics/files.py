@@ -65,15 +65,16 @@ def read_submission(path: Path | str) -> Submission:
     """
     content = _read_outline(Path(path))
     kind = _kind_of(content)
-    decoder = msgspec.json.Decoder(list[_Track] if kind == "tracking" else list[_Detection], strict=False)
+    frame_type: Any = list[_Track] if kind == "tracking" else list[_Detection]
+    decoder = msgspec.json.Decoder(frame_type, strict=False)  # the devkit, too, reads "0.5" as a score
     class_codes: dict[str, int] = {}
     id_codes: dict[str, int] = {}
     parts = []
     for frame, (token, text) in enumerate(content.results.items()):
         try:
             parts.append(_columns(frame, token, decoder.decode(text), class_codes, id_codes))
-        except (msgspec.ValidationError, ScatrError) as error:
-            raise ScatrError(f"{path}: sample {token} is no list of {kind} boxes: {error}") from None
+        except (msgspec.DecodeError, ScatrError) as error:
+            raise ScatrError(f"{path}: bad {kind} boxes in sample {token}: {error}") from None
     boxes = Boxes.join(parts)
     if kind == "tracking" and all(re.fullmatch(r"0|[1-9][0-9]{0,17}", name) for name in id_codes):
         boxes = replace(boxes, ids=np.array([int(name) for name in id_codes], np.int64)[boxes.ids])

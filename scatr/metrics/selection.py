@@ -146,7 +146,7 @@ def _report_other_classes(submission: Submission, scenes: Sequence[Scene], names
     unknown = [name for name in others if name not in DETECTION_CLASSES]
     if unknown and _has_nuscenes_classes(scenes):
         hint = suggestion(unknown[0].lower(), names)
-        raise ScatrError(f"{submission.source} has the class {unknown[0]!r}, which nuScenes has not.{hint}")
+        raise ScatrError(f"{submission.source} has {unknown[0]!r}, which is not a nuScenes class.{hint}")
     if others:
         log.warning("Ignoring boxes of %s: the scored classes are %s", some_of(others), some_of(names, 10))
 
