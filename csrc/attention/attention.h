@@ -49,6 +49,7 @@ inline Problem read_problem(const Array& value, const std::vector<int64_t>& shap
   SCATR_CHECK(pixels <= kMaxCount && batch * queries * heads <= kMaxCount && heads * channels <= kMaxCount &&
                   heads * levels * points <= kMaxCount,
               "S, B * Q * H, H * D and H * L * P must each be at most %ld", kMaxCount);
+  SCATR_CHECK(value.numel() <= batch * INT32_MAX, "one sample's value must hold fewer than 2^31 numbers");
   value.check_shape({batch, pixels, value_heads == 1 ? 1 : heads, channels});
   locations.check_shape({batch, queries, location_heads == 1 ? 1 : heads, levels, points, 2});
   weights.check_shape({batch, queries, heads, levels, points});

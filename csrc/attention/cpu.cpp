@@ -12,16 +12,6 @@ namespace {
 using Floats = Vec<float>;
 constexpr int kWidth = kLanes<float>;
 
-// Copies less than a vector.
-inline void copy_bytes(void* to, const void* from, size_t count) {
-#ifdef __AVX512F__
-  const __mmask64 mask = (uint64_t{1} << count) - 1;
-  _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
-#else
-  memcpy(to, from, count);
-#endif
-}
-
 // The first `count` lanes, and zeros after them.
 template <class T>
 inline Floats load_lanes(const T* from, int count) {
@@ -40,7 +30,19 @@ inline void store_lanes(T* to, Floats values, int count) {
   if (count == kWidth) return store_floats(to, values);
   T padded[kLanes<T>] = {};
   store_floats(padded, values);
-  copy_bytes(to, padded, count * sizeof(T));
+#ifdef __AVX512F__
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << count * sizeof(T)) - 1, _mm512_loadu_si512(padded));
+#else
+  memcpy(to, padded, count * sizeof(T));
+#endif
+}
+
+// Asks for a head's first cache lines. The processor follows a longer run by itself.
+template <class T>
+inline void prefetch(const T* first, int channels) {
+  constexpr int kLine = 64 / sizeof(T);
+  for (int i = 0; i < 4; ++i)
+    if (i * kLine < channels) __builtin_prefetch(first + i * kLine);
 }
 
 // A point inside its level, ready to be summed.
@@ -79,9 +81,11 @@ void sum_head(const Tap<T>* begin, const Tap<T>* end, const float* weights, int 
   if (done < channels) sum_taps<1>(begin, end, weights, first + done, channels - done, out + done);
 }
 
-// Lists the points at `locations` [L, P, 2] that touch `map`, one sample's value. Returns the list's end.
+// Lists a head's points that touch their level. Returns the list's end.
 template <class T>
-Tap<T>* find_taps(const Problem& p, const float* locations, const T* map, const T* zeros, Tap<T>* tap) {
+Tap<T>* find_taps(const Problem& p, const Inputs<T>& in, int64_t query, int head, const T* zeros, Tap<T>* tap) {
+  const T* map = in.value + p.sample_offset(int(query) / p.queries);
+  const float* locations = in.locations + 2 * p.first_location(query, head);
   const int64_t stride = p.pixel_stride();
   for (int level = 0, point = 0; level < p.level_count; ++level) {
     for (const int end = point + p.points; point < end; ++point) {
@@ -90,6 +94,7 @@ Tap<T>* find_taps(const Problem& p, const float* locations, const T* map, const 
       for (int k = 0; k < 4; ++k) {
         tap->corners[k] = cell.pixel[k] < 0 ? zeros : map + cell.pixel[k] * stride;
         tap->shares[k] = corner_share(cell, k);
+        prefetch(tap->corners[k] + p.head_offset(head), p.channels);
       }
       tap++->point = point;
     }
@@ -104,11 +109,9 @@ void forward(const Problem& p, const Inputs<T>& in, T* out) {
   parallel_for(int64_t(p.batch) * p.queries, 100'000 / work_per_query, [&](int64_t begin, int64_t end) {
     std::vector<Tap<T>> taps(p.points_per_head());
     for (int64_t query = begin; query < end; ++query) {
-      const T* map = in.value + p.sample_offset(query / p.queries);
       Tap<T>* taps_end = nullptr;
       for (int head = 0; head < p.heads; ++head) {
-        if (head < p.location_heads)
-          taps_end = find_taps(p, in.locations + 2 * p.first_location(query, head), map, zeros.data(), taps.data());
+        if (head < p.location_heads) taps_end = find_taps(p, in, query, head, zeros.data(), taps.data());
         sum_head(taps.data(), taps_end, in.weights + p.first_weight(query, head), p.head_offset(head), p.channels,
                  out + (query * p.heads + head) * p.channels);
       }
@@ -123,18 +126,30 @@ struct Band {
   bool holds(int pixel) const { return begin <= pixel && pixel < end; }
 };
 
-// For one head and one point: dots each corner with `upstream`, and adds `upstream` to its gradient, scaled.
+// A point that touches a band.
+template <class T>
+struct Visit {
+  Cell cell;
+  const T* corners[4];
+  float* targets[4];  // the corners' gradients
+  int point, head;    // the first head that samples here
+  bool owned;         // of the bands that a cell straddles, one writes the point's own gradients
+};
+
+// For one head: dots each corner with `upstream`, and adds `upstream` to the corner's gradient, scaled.
 template <bool Scatter, class T>
-inline void visit_corners(const T* upstream, const T* const (&corners)[4], float* const (&targets)[4],
-                          const float (&scales)[4], int first, int channels, float (&dots)[4]) {
+inline void visit_corners(const Visit<T> visit, float weight, const T* upstream, int first, int channels,
+                          float (&dots)[4]) {
   Floats sums[4] = {};
   const auto step = [&](int channel, int lanes) {
     const Floats gradient = load_lanes(upstream + channel, lanes);
-    for (int k = 0; k < 4; ++k) sums[k] += gradient * load_lanes(corners[k] + first + channel, lanes);
-    for (int k = 0; Scatter && k < 4; ++k) {
-      float* target = targets[k] + first + channel;
-      store_lanes(target, load_lanes(target, lanes) + scales[k] * gradient, lanes);
+    Floats totals[4];
+    for (int k = 0; k < 4; ++k) {
+      sums[k] += gradient * load_lanes(visit.corners[k] + first + channel, lanes);
+      const float scale = weight * corner_share(visit.cell, k);
+      if (Scatter) totals[k] = load_lanes(visit.targets[k] + first + channel, lanes) + scale * gradient;
     }
+    for (int k = 0; Scatter && k < 4; ++k) store_lanes(visit.targets[k] + first + channel, totals[k], lanes);
   };
   int channel = 0;
   for (; channel + kWidth <= channels; channel += kWidth) step(channel, kWidth);
@@ -142,47 +157,77 @@ inline void visit_corners(const T* upstream, const T* const (&corners)[4], float
   for (int k = 0; k < 4; ++k) dots[k] = reduce_sum(sums[k]);
 }
 
+// Works through one band, a query at a time. `Scatter` is whether the value's gradient is wanted.
 template <bool Scatter, class T>
-void backward_band(const Problem& p, const Inputs<T>& in, const T* upstream, const Gradients& out, Band band) {
-  const Level level = p.levels[band.level];
-  const int64_t stride = p.pixel_stride(), sample = p.sample_offset(band.sample);
-  const int heads_per_location = p.heads / p.location_heads;
-  const std::vector<T> zeros(stride);
-  std::vector<float> discarded(stride);
-  for (int64_t query = int64_t(band.sample) * p.queries, end = query + p.queries; query < end; ++query) {
-    for (int group = 0; group < p.location_heads; ++group) {
+class BandPass {
+ public:
+  BandPass(const Problem& p, const Inputs<T>& in, const T* upstream, const Gradients& out, Band band)
+      : p(p), in(in), upstream(upstream), out(out), band(band), level(p.levels[band.level]),
+        zeros(p.pixel_stride()), discarded(p.pixel_stride()), visits(p.location_heads * p.points) {}
+
+  void run() {
+    for (int64_t query = int64_t(band.sample) * p.queries, end = query + p.queries; query < end; ++query) {
+      // Listing first gives the prefetches a start.
+      const int count = list_visits(query);
+      for (int i = 0; i < count; ++i) differentiate(query, visits[i]);
+    }
+  }
+
+ private:
+  int list_visits(int64_t query) {
+    const int64_t stride = p.pixel_stride(), sample = p.sample_offset(band.sample);
+    int count = 0;
+    for (int head = 0; head < p.location_heads; ++head) {
+      const float* locations = in.locations + 2 * p.first_location(query, head);
       for (int point = band.level * p.points; point < (band.level + 1) * p.points; ++point) {
-        const int64_t place = 2 * (p.first_location(query, group) + point);
         Cell cell;
-        if (!find_cell(level, in.locations[place], in.locations[place + 1], cell)) continue;
-        const T* corners[4];
-        float* targets[4];
-        int last = -1;
-        bool touched = false;
+        if (!find_cell(level, locations[2 * point], locations[2 * point + 1], cell)) continue;
+        const int top = std::max(cell.pixel[0], cell.pixel[1]), bottom = std::max(cell.pixel[2], cell.pixel[3]);
+        if (!band.holds(top) && !band.holds(bottom)) continue;
+        Visit<T>& visit = visits[count++];
+        visit.cell = cell;
+        visit.point = point;
+        visit.head = head;
+        visit.owned = band.holds(std::max(top, bottom));
         for (int k = 0; k < 4; ++k) {
           const int64_t offset = sample + cell.pixel[k] * stride;
-          corners[k] = cell.pixel[k] < 0 ? zeros.data() : in.value + offset;
-          targets[k] = Scatter && band.holds(cell.pixel[k]) ? out.value + offset : discarded.data();
-          touched |= band.holds(cell.pixel[k]);
-          last = std::max(last, cell.pixel[k]);
-        }
-        if (!touched) continue;
-        for (int head = group; head < group + heads_per_location; ++head) {
-          const int64_t index = p.first_weight(query, head) + point;
-          float scales[4], dots[4];
-          for (int k = 0; k < 4; ++k) scales[k] = in.weights[index] * corner_share(cell, k);
-          visit_corners<Scatter>(upstream + (query * p.heads + head) * p.channels, corners, targets, scales,
-                                 p.head_offset(head), p.channels, dots);
-          if (!band.holds(last)) continue;  // of the bands that a cell straddles, one writes the point's own
-          const PointGradient gradient = point_gradient(level, cell, in.weights[index], dots);
-          out.weights[index] = gradient.weight;
-          out.locations[place] += gradient.x;
-          out.locations[place + 1] += gradient.y;
+          visit.corners[k] = cell.pixel[k] < 0 ? zeros.data() : in.value + offset;
+          visit.targets[k] = Scatter && band.holds(cell.pixel[k]) ? out.value + offset : discarded.data();
+          prefetch(visit.corners[k] + p.head_offset(head), p.channels);
+          if (Scatter) prefetch(visit.targets[k] + p.head_offset(head), p.channels);
         }
       }
     }
+    return count;
   }
-}
+
+  void differentiate(int64_t query, const Visit<T>& visit) {
+    float* location_gradient = out.locations + 2 * (p.first_location(query, visit.head) + visit.point);
+    const int end = p.location_heads == 1 ? p.heads : visit.head + 1;
+    for (int head = visit.head; head < end; ++head) {
+      const int64_t index = p.first_weight(query, head) + visit.point;
+      float dots[4];
+      visit_corners<Scatter>(visit, in.weights[index], upstream + (query * p.heads + head) * p.channels,
+                             p.head_offset(head), p.channels, dots);
+      if (!visit.owned) continue;
+      const PointGradient gradient = point_gradient(level, visit.cell, in.weights[index], dots);
+      out.weights[index] = gradient.weight;
+      location_gradient[0] += gradient.x;
+      location_gradient[1] += gradient.y;
+    }
+  }
+
+  // Copies, so that the compiler need not read them again after each store.
+  const Problem p;
+  const Inputs<T> in;
+  const T* const upstream;
+  const Gradients out;
+  const Band band;
+  const Level level;
+  const std::vector<T> zeros;
+  std::vector<float> discarded;  // takes what is added to corners outside the band
+  std::vector<Visit<T>> visits;
+};
 
 // Faulting a large new buffer in 4 KB at a time costs more than all the sampling.
 void prefer_huge_pages(void* buffer, size_t bytes) {
@@ -205,11 +250,11 @@ void backward(const Problem& p, const Inputs<T>& in, const T* upstream, const Gr
     const auto edge = [&](int64_t i) { return level.start + int(level.height * i / cuts) * level.width; };
     const Band band{map / p.level_count, map % p.level_count, edge(cut), edge(cut + 1)};
     if (band.begin == band.end) return;
-    if (!out.value) return backward_band<false>(p, in, upstream, out, band);
+    if (!out.value) return BandPass<false, T>(p, in, upstream, out, band).run();
     if (!accumulate)  // here, so that the band is in this core's cache for the sums
       std::fill_n(out.value + p.sample_offset(band.sample) + int64_t(band.begin) * p.pixel_stride(),
                   int64_t(band.end - band.begin) * p.pixel_stride(), 0.f);
-    backward_band<true>(p, in, upstream, out, band);
+    BandPass<true, T>(p, in, upstream, out, band).run();
   });
 }
 

@@ -10,7 +10,7 @@
 namespace scatr {
 namespace {
 
-constexpr int kWarps = 4;  // of a block
+constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;  // of a block
 
 // Neighbouring channels that move in one instruction.
 template <class T, int N>
@@ -68,20 +68,25 @@ __device__ __forceinline__ Listed list_taps(const Problem& p, const Inputs<T>& i
   return {__popc(votes), inside ? rank : -1};
 }
 
+// Offsets within a sample take 32 bits, which saves registers.
+__device__ __forceinline__ unsigned corner_offset(const Problem& p, const Cell& cell, int corner, int channel) {
+  return cell.pixel[corner] * p.pixel_stride() + channel;
+}
+
 // All four loads are issued before any is used.
 template <class T, int N>
-__device__ __forceinline__ void load_corners(const T* channel, const Cell& cell, int64_t stride,
+__device__ __forceinline__ void load_corners(const Problem& p, const T* map, const Cell& cell, int channel,
                                              Pack<T, N> (&corners)[4]) {
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
     corners[k] = {};
-    if (cell.pixel[k] >= 0) corners[k] = *reinterpret_cast<const Pack<T, N>*>(channel + cell.pixel[k] * stride);
+    if (cell.pixel[k] >= 0) corners[k] = *reinterpret_cast<const Pack<T, N>*>(map + corner_offset(p, cell, k, channel));
   }
 }
 
 // Channels beyond a team's width go to further blocks, along y.
 template <class T, int N>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ Problem p, Inputs<T> in, T* out, int team_bits) {
   __shared__ Tap lists[kWarps][kWarpSize];
   const int index = blockIdx.x * kWarps + warp_index();
@@ -95,11 +100,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   for (int first = 0; first < p.points_per_head(); first += kWarpSize) {
     const int count = list_taps(p, in, row, first + lane_index(), taps).count;
     if (channel >= p.channels) continue;
-#pragma unroll 2
+#pragma unroll 1
     for (int i = team.index; i < count; i += team.count) {
       const Tap tap = taps[i];
       Pack<T, N> corners[4];
-      load_corners(in.value + row.value + channel, tap.cell, p.pixel_stride(), corners);
+      load_corners(p, in.value + row.value, tap.cell, channel, corners);
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
         const float scale = tap.weight * corner_share(tap.cell, k);
@@ -138,18 +143,19 @@ __device__ __forceinline__ void add_scaled(float* to, float scale, const float (
 template <class T, int N>
 __device__ __forceinline__ void visit_corners(const Problem& p, const Tap& tap, const Team& team, const T* map,
                                               const T* upstream, float* map_gradient, Pack<float, 4>& dots) {
-  const int64_t stride = p.pixel_stride();
+#pragma unroll 1
   for (int channel = team.lane * N; channel < p.channels; channel += team.size * N) {
     Pack<T, N> corners[4];
-    load_corners(map + channel, tap.cell, stride, corners);
+    load_corners(p, map, tap.cell, channel, corners);
     const Pack<T, N> packed = *reinterpret_cast<const Pack<T, N>*>(upstream + channel);
     float gradient[N];
 #pragma unroll
     for (int j = 0; j < N; ++j) gradient[j] = to_float(packed.items[j]);
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
+      const float scale = tap.weight * corner_share(tap.cell, k);
       if (map_gradient && tap.cell.pixel[k] >= 0)
-        add_scaled(map_gradient + tap.cell.pixel[k] * stride + channel, tap.weight * corner_share(tap.cell, k), gradient);
+        add_scaled(map_gradient + corner_offset(p, tap.cell, k, channel), scale, gradient);
     }
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
@@ -160,7 +166,7 @@ __device__ __forceinline__ void visit_corners(const Problem& p, const Tap& tap, 
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kThreads)
     backward_kernel(const __grid_constant__ Problem p, Inputs<T> in, const T* upstream, Gradients out, int team_bits) {
   __shared__ Tap lists[kWarps][kWarpSize];
   __shared__ Pack<float, 4> dot_lists[kWarps][kWarpSize];
@@ -225,14 +231,14 @@ void forward(const Problem& p, const Inputs<T>& in, T* out) {
   const bool wide = packs_fit<kWide>(p, in.value, out);
   const int packs = wide ? p.channels / kWide : p.channels;
   launch(wide ? forward_kernel<T, kWide> : forward_kernel<T, 1>, dim3(block_count(p), ceil_div(packs, kWarpSize)),
-         kWarps * kWarpSize, 0, p, in, out, team_bits(packs));
+         kThreads, 0, p, in, out, team_bits(packs));
 }
 
 // Four channels a lane in every type, so that a team's float32 atomics fill whole sectors.
 template <class T>
 void backward(const Problem& p, const Inputs<T>& in, const T* upstream, const Gradients& out) {
   const bool wide = packs_fit<4>(p, in.value, upstream, out.value);
-  launch(wide ? backward_kernel<T, 4> : backward_kernel<T, 1>, block_count(p), kWarps * kWarpSize, 0, p, in, upstream,
+  launch(wide ? backward_kernel<T, 4> : backward_kernel<T, 1>, block_count(p), kThreads, 0, p, in, upstream,
          out, team_bits(wide ? p.channels / 4 : p.channels));
 }
 
