@@ -149,7 +149,8 @@ def _saved_gradients(
     accumulate = buffer is not None
     if ctx.needs_input_grad[0] and not accumulate:
         buffer = locations.new_empty(value.shape)  # float32; autograd rounds it to the value's type
-    return buffer, *_backward_op(value, ctx.sizes, locations, weights, upstream, buffer, accumulate)
+    gradients = _backward_op(value, ctx.sizes, locations, weights, upstream, buffer, accumulate)
+    return buffer, gradients[0], gradients[1]
 
 
 @once_differentiable
