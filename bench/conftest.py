@@ -12,6 +12,7 @@ SETTINGS = {"cpu1": ("cpu", 1), "cpu2": ("cpu", 2), "cuda": ("cuda", 2)}
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="rehearse the benchmarks on small inputs")
+    parser.addoption("--data-scenes", type=int, default=43, help="scenes in the tables; trainval has 850")
     parser.addoption("--report", type=Path, metavar="DIR", help="save the table as bench.json and bench.md")
 
 
