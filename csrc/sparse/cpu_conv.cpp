@@ -1,0 +1,179 @@
+// Each tile of outputs belongs to one thread. For each tap it lists the outputs that have a neighbour there,
+// and multiplies those neighbours where they lie: nothing is gathered, and no zero is multiplied.
+#include <memory>
+
+#include "common/cpu.h"
+#include "sparse/conv.h"
+
+#define UNROLL _Pragma("GCC unroll 8")
+
+namespace scatr {
+namespace {
+
+constexpr int kWidth = kLanes<float>;
+constexpr int kTile = 256;  // outputs
+constexpr int kMaxRows = 8;
+constexpr int kMaxVectors = kWidth == 16 ? 4 : 2;
+constexpr int kAccumulators = kWidth == 16 ? 24 : 12;  // of 32 or 16 registers
+
+// Floats that start on a cache line.
+class Floats {
+ public:
+  explicit Floats(int64_t count) : lines_(new Line[ceil_div(count, 16)]) {}
+  float* data() const { return reinterpret_cast<float*>(lines_.get()); }
+
+ private:
+  struct alignas(64) Line {
+    float values[16];
+  };
+  std::unique_ptr<Line[]> lines_;
+};
+
+// The outputs of a tile that have a neighbour under one tap. Dummy pairs follow, aimed at a spare row.
+struct Pairs {
+  int count = 0;
+  int32_t input[kTile + kMaxRows], row[kTile + kMaxRows];
+
+  Pairs(const int32_t* neighbours, int rows) {
+    int found = 0, i = 0;
+#ifdef __AVX512F__
+    for (Vec<int32_t> index{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; i + 16 <= rows; i += 16, index += 16) {
+      const __m512i inputs = _mm512_loadu_si512(neighbours + i);
+      const __mmask16 present = _mm512_cmpge_epi32_mask(inputs, __m512i{});
+      _mm512_storeu_si512(input + found, _mm512_maskz_compress_epi32(present, inputs));
+      _mm512_storeu_si512(row + found, _mm512_maskz_compress_epi32(present, (__m512i)index));
+      found += __builtin_popcount(present);
+    }
+#endif
+    for (; i < rows; ++i) {
+      input[found] = neighbours[i], row[found] = i;
+      found += neighbours[i] >= 0;
+    }
+    count = found;
+    std::fill_n(input + found, kMaxRows, 0);
+    std::fill_n(row + found, kMaxRows, kTile);
+  }
+};
+
+// sums[r][n] += scalars(r, step) * vectors(n, step) over all steps, with the R x N sums in registers.
+template <int R, int N, class Sums, class Scalars, class Vectors>
+inline void add_products(int steps, Sums sums, Scalars scalars, Vectors vectors) {
+  Vec<float> total[R][N];
+  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int n = 0; n < N; ++n) total[r][n] = load(sums(r) + n * kWidth);
+  for (int step = 0; step < steps; ++step) {
+    Vec<float> right[N];
+    UNROLL for (int n = 0; n < N; ++n) right[n] = load(vectors(step) + n * kWidth);
+    UNROLL for (int r = 0; r < R; ++r) {
+      const float left = scalars(r, step);
+      UNROLL for (int n = 0; n < N; ++n) total[r][n] += left * right[n];
+    }
+  }
+  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int n = 0; n < N; ++n) store(sums(r) + n * kWidth, total[r][n]);
+}
+
+// Cuts the channels into panels, widest first, and calls `body(first channel, vectors as a constant)` on each.
+template <int N = kMaxVectors, class Body>
+inline void for_each_panel(int channels, const Body& body, int first = 0) {
+  for (; first + N * kWidth <= channels; first += N * kWidth) body(first, std::integral_constant<int, N>{});
+  if constexpr (N > 1) for_each_panel<N / 2>(channels, body, first);
+}
+
+// [O, K, I] -> [K, panel, I, channel of the panel], the order in which the weights are read.
+Floats pack_weight(const Convolution<float>& conv) {
+  const int64_t in_channels = conv.in_channels, tap_size = in_channels * conv.out_channels;
+  Floats packed(conv.taps * tap_size);
+  parallel_tasks(conv.taps, [&](int64_t tap) {
+    for_each_panel(conv.out_channels, [&](int first, auto vectors) {
+      constexpr int width = vectors * kWidth;
+      float* to = packed.data() + tap * tap_size + first * in_channels;
+      for (int o = 0; o < width; ++o) {
+        const float* from = conv.weight + ((first + o) * conv.taps + tap) * in_channels;
+        for (int i = 0; i < in_channels; ++i) to[i * width + o] = from[i];
+      }
+    });
+  });
+  return packed;
+}
+
+template <int N>
+void multiply_panel(const Gather<float>& conv, const Pairs& pairs, const float* panel, float* sums) {
+  constexpr int R = std::min(kMaxRows, kAccumulators / N);
+  const int64_t out_channels = conv.out_channels;
+  for (int first = 0; first < pairs.count; first += R) {
+    const float* inputs[R];
+    UNROLL for (int r = 0; r < R; ++r) inputs[r] = conv.row(pairs.input[first + r]);
+    add_products<R, N>(
+        conv.in_channels, [&](int r) { return sums + pairs.row[first + r] * out_channels; },
+        [&](int r, int i) { return inputs[r][i]; }, [&](int i) { return panel + int64_t{i} * N * kWidth; });
+  }
+}
+
+// `sums` is scratch of [kTile + 1, O]; `affine` is the norm's scales, then its shifts.
+void convolve_tile(const Convolution<float>& conv, const float* packed, const float* affine, int begin, float* sums) {
+  const int rows = std::min(kTile, conv.outputs - begin);
+  const int64_t channels = conv.out_channels;
+  std::fill_n(sums, (kTile + 1) * channels, 0.f);
+  for (int tap = 0; tap < conv.taps; ++tap) {
+    const Pairs pairs(conv.neighbours_at(tap) + begin, rows);
+    for_each_panel(channels, [&](int first, auto vectors) {
+      multiply_panel<vectors>(conv, pairs, packed + (tap * channels + first) * conv.in_channels, sums + first);
+    });
+  }
+  for (int row = 0; row < rows; ++row)
+    for (int o = 0; o < channels; o += kWidth) {
+      const int64_t at = (begin + row) * channels + o;
+      Vec<float> value = load(sums + row * channels + o) * load(affine + o) + load(affine + channels + o);
+      if (conv.residual) value += load(conv.residual + at);
+      store(conv.out + at, conv.norm.activate(value));
+    }
+}
+
+void sparse_conv(Array features, Array neighbours, Array weight, Array norm_weight, Array norm_bias, Array mean,
+                 Array variance, float eps, Array residual, Array out) {
+  const Norm norm(norm_weight, norm_bias, mean, variance, eps, weight.size(0));
+  const Convolution<float> conv(features, neighbours, weight, norm, residual, out);
+  const int64_t channels = conv.out_channels, scratch = (kTile + 1) * channels;
+  const Floats packed = pack_weight(conv), affine(2 * channels), sums(thread_count() * scratch);
+  for (int o = 0; o < channels; ++o) {
+    const auto [scale, shift] = norm.affine(o);
+    affine.data()[o] = scale, affine.data()[channels + o] = shift;
+  }
+  parallel_tasks(ceil_div(conv.outputs, kTile), [&](int64_t tile) {
+    convolve_tile(conv, packed.data(), affine.data(), tile * kTile, sums.data() + thread_index() * scratch);
+  });
+}
+SCATR_EXPORT(sparse_conv);
+
+// Adds the outer products of one split's pairs under one tap.
+void sum_split(const WeightGradient<float>& job, int split, int tap) {
+  const int64_t out_stride = job.taps * job.in_channels;
+  float* sums = job.partial + split * job.weight_size() + tap * job.in_channels;
+  for (int o = 0; o < job.out_channels; ++o) std::fill_n(sums + o * out_stride, job.in_channels, 0.f);
+  for (int begin = job.first_output(split), end = job.first_output(split + 1); begin < end; begin += kTile) {
+    const Pairs pairs(job.neighbours_at(tap) + begin, std::min(kTile, end - begin));
+    const float *inputs[kTile], *grads[kTile];
+    for (int p = 0; p < pairs.count; ++p) {
+      inputs[p] = job.row(pairs.input[p]);
+      grads[p] = job.grad_out + int64_t{begin + pairs.row[p]} * job.out_channels;
+    }
+    for_each_panel(job.in_channels, [&](int64_t first, auto vectors) {
+      constexpr int R = kMaxRows * vectors <= kAccumulators ? kMaxRows : kMaxRows / 2;  // divides the channels
+      for (int64_t o = 0; o < job.out_channels; o += R)
+        add_products<R, vectors>(
+            pairs.count, [&](int r) { return sums + (o + r) * out_stride + first; },
+            [&](int r, int p) { return (grads[p] + o)[r]; }, [&](int p) { return inputs[p] + first; });
+    });
+  }
+}
+
+void sparse_conv_weight_gradient(Array features, Array neighbours, Array grad_out, Array partial) {
+  const WeightGradient<float> job(features, neighbours, grad_out, partial);
+  parallel_tasks(job.splits * job.taps, [&](int64_t task) { sum_split(job, task / job.taps, task % job.taps); });
+  parallel_for(job.weight_size(), 4096, [&](int64_t begin, int64_t end) {
+    for (int64_t element = begin; element < end; ++element) job.add_splits(element);
+  });
+}
+SCATR_EXPORT(sparse_conv_weight_gradient);
+
+}  // namespace
+}  // namespace scatr

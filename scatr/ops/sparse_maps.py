@@ -1,0 +1,156 @@
+"""Neighbour maps: which input voxel lies under each tap of a sparse convolution, for each output voxel.
+
+Coordinates are int32 [V, 4] as (batch, z, y, x), distinct and sorted by (batch, y, x, z), as in `Voxels`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from scatr.errors import ScatrError
+from scatr.ops import _native
+from scatr.ops._library import register
+from scatr.ops.voxel_grid import Grid
+
+MAX_TAPS = 27
+MAX_AXIS = 2**15 - 1  # Cells along an axis, and samples in a batch.
+
+
+@dataclass(frozen=True)
+class Window:
+    """A convolution's shape, as `conv3d` takes it."""
+
+    kernel: Grid
+    stride: Grid
+    padding: Grid
+
+    def __post_init__(self) -> None:
+        if not all(k > 0 and 0 < s <= MAX_AXIS and 0 <= p < k for k, s, p in self._axes()):
+            raise ScatrError(f"{self} needs a positive kernel and stride, and less padding than kernel")
+        if math.prod(self.kernel) > MAX_TAPS:
+            raise ScatrError(f"a sparse kernel has at most {MAX_TAPS} taps, unlike {self.kernel}")
+
+    @staticmethod
+    def centred(kernel: Grid) -> "Window":
+        if not all(size % 2 for size in kernel):
+            raise ScatrError(f"a submanifold kernel needs odd sizes, not {kernel}")
+        return Window(kernel, (1, 1, 1), (kernel[0] // 2, kernel[1] // 2, kernel[2] // 2))
+
+    def _axes(self) -> list[tuple[int, int, int]]:
+        return list(zip(self.kernel, self.stride, self.padding, strict=True))
+
+    def numbers(self) -> list[int]:
+        return [*self.kernel, *self.stride, *self.padding]
+
+    def output_grid(self, grid: Sequence[int]) -> Grid:
+        z, y, x = ((cells + 2 * p - k) // s + 1 for cells, (k, s, p) in zip(grid, self._axes(), strict=True))
+        if min(z, y, x) < 1 or max(*grid, z, y, x) > MAX_AXIS:
+            raise ScatrError(
+                f"a grid of {tuple(grid)} must hold {self}, and have at most {MAX_AXIS} cells a side"
+            )
+        return z, y, x
+
+    def reach(self) -> int:
+        """The most outputs that read one input."""
+        return math.prod(math.ceil(k / s) for k, s, _ in self._axes())
+
+
+class NeighbourMap(NamedTuple):
+    coords: Tensor  # int32 [W, 4], the output voxels.
+    inputs: Tensor  # int32 [taps, W], a row of the input or -1. Taps run over the kernel's (z, y, x).
+    input_count: int
+    submanifold: bool
+
+
+def submanifold_map(coords: Tensor, kernel: Grid = (3, 3, 3)) -> NeighbourMap:
+    """The map of a convolution that is centred on each voxel and makes no new ones."""
+    return NeighbourMap(
+        coords,
+        _neighbours_op(coords, coords, Window.centred(kernel).numbers()),
+        coords.shape[0],
+        submanifold=True,
+    )
+
+
+def strided_maps(
+    coords: Tensor, batch_size: int, grid: Grid, windows: Sequence[Window]
+) -> list[NeighbourMap]:
+    """The maps of convolutions applied in turn, each with an output wherever its window holds a voxel.
+
+    On a GPU this synchronises once, for the voxel counts of all of them.
+    """
+    outputs = _outputs_op(
+        coords, batch_size, grid, [number for window in windows for number in window.numbers()]
+    )
+    return [
+        NeighbourMap(
+            after, _neighbours_op(before, after, window.numbers()), before.shape[0], submanifold=False
+        )
+        for before, after, window in zip((coords, *outputs), outputs, windows, strict=False)
+    ]
+
+
+def transposed(inputs: Tensor, input_count: int) -> Tensor:
+    """[taps, W] -> [taps, V]: the output that reads each input under each tap, or -1."""
+    taps, output_count = inputs.shape
+    outputs = torch.arange(output_count, dtype=inputs.dtype, device=inputs.device).expand(taps, -1)
+    with_spare = inputs.new_full((taps, 1 + input_count), -1)  # Absent neighbours write to column 0.
+    return with_spare.scatter_(1, inputs.long() + 1, outputs)[:, 1:]
+
+
+def _neighbours(inputs: Tensor, outputs: Tensor, window: Sequence[int]) -> Tensor:
+    neighbours = _empty_neighbours(inputs, outputs, window)
+    _native.call("sparse_neighbours", inputs.contiguous(), outputs.contiguous(), window, neighbours)
+    return neighbours
+
+
+def _empty_neighbours(inputs: Tensor, outputs: Tensor, window: Sequence[int]) -> Tensor:
+    return inputs.new_empty(math.prod(window[:3]), outputs.shape[0])
+
+
+def _windows(numbers: Sequence[int]) -> list[Window]:
+    triples = list(zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True))
+    return [Window(*triples[first : first + 3]) for first in range(0, len(triples), 3)]
+
+
+def _outputs(coords: Tensor, batch_size: int, grid: Sequence[int], windows: Sequence[int]) -> list[Tensor]:
+    """Each window's outputs go into a buffer of their greatest possible number; counts stay on the device."""
+    if batch_size > MAX_AXIS:
+        raise ScatrError(f"a batch of voxels has at most {MAX_AXIS} samples, not {batch_size}")
+    chain = _windows(windows)
+    counts = coords.new_full((len(chain) + 1,), len(coords))
+    workspace = coords.new_empty(_native.call("sparse_outputs_workspace", counts))
+    padded = [coords.contiguous()]
+    for index, window in enumerate(chain):
+        grid = window.output_grid(grid)
+        cells = batch_size * math.prod(grid)
+        words = coords.new_empty(math.ceil(cells / 32))
+        before, after = padded[-1], coords.new_empty(min(cells, len(padded[-1]) * window.reach()), 4)
+        shape, count = (batch_size, *grid), counts[index : index + 2]
+        _native.call("sparse_outputs", before, window.numbers(), shape, words, workspace, count, after)
+        padded.append(after)
+    return [voxels[:count].clone() for voxels, count in zip(padded[1:], counts[1:].tolist(), strict=True)]
+
+
+def _fake_outputs(
+    coords: Tensor, batch_size: int, grid: Sequence[int], windows: Sequence[int]
+) -> list[Tensor]:
+    return [coords.new_empty(torch.library.get_ctx().new_dynamic_size(), 4) for _ in _windows(windows)]
+
+
+_neighbours_op = register(
+    "sparse_neighbours",
+    "(Tensor inputs, Tensor outputs, int[] window) -> Tensor",
+    _neighbours,
+    _empty_neighbours,
+)
+_outputs_op = register(
+    "sparse_outputs",
+    "(Tensor coords, SymInt batch_size, int[] grid, int[] windows) -> Tensor[]",
+    _outputs,
+    _fake_outputs,
+)
