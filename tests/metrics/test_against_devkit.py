@@ -6,8 +6,10 @@ from importlib.util import find_spec
 import pytest
 
 from scatr import evaluate
+from scatr.classes import TRACKING_CLASSES
 from scatr.data import open_dataset
 from scatr.metrics import read_submission, write_submission
+from scatr.tracking.baselines import link_detections
 from tests.metrics.cases import assert_same_summary, damaged
 
 pytestmark = pytest.mark.skipif(not find_spec("nuscenes"), reason="needs nuscenes-devkit")
@@ -62,3 +64,13 @@ def real_detections(real_data, name, scenes):
 def test_real_detections(compare, real_data, short_data, name, split):
     summary = compare(real_detections(real_data, name, open_dataset(short_data).select(split)), split)
     assert summary["mean_ap"] > 0.1
+
+
+@pytest.mark.parametrize(
+    ("detections", "tracker"), [(DETECTIONS[0], "greedy"), (DETECTIONS[1], "simpletrack")]
+)
+def test_the_baselines_tracks(compare, real_data, short_data, detections, tracker):
+    name, split = detections
+    scenes = open_dataset(short_data).select(split)
+    tracks = link_detections(tracker, real_detections(real_data, name, scenes), scenes, TRACKING_CLASSES)
+    assert compare(tracks, split)["amota"] > 0.3
