@@ -9,8 +9,8 @@ from pathlib import Path
 from scatr.data import open_dataset
 
 
-def in_new_process(function, *arguments, method="spawn"):
-    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 

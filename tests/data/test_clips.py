@@ -68,15 +68,16 @@ def test_without_augmentation_a_sample_is_the_frame(scenes):
 
 def test_boxes_keep_their_points_under_augmentation(scenes):
     plain, augmented = stream_of(scenes, **UNAUGMENTED), stream_of(scenes, reversed=0)
-    mirrored = set()
+    mirrored, points = set(), 0
     for step in range(0, 60, 4):
         a, b = plain.sample(step, 0), augmented.sample(step, 0)
         held = [np.array([inside(sample.points, box) for box in sample.boxes]) for sample in (a, b)]
         np.testing.assert_array_equal(*held)
-        assert held[0].sum() > 20
+        points += held[0].sum()
         assert np.abs(a.points - b.points).max() > 1
         mirrored.add(np.linalg.det(augmented.clip(step, 0).augmented_from_lidar) < 0)
     assert mirrored == {False, True}
+    assert points > 1500
 
 
 @pytest.mark.parametrize("origin", [0, 4e6])
