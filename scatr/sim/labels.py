@@ -1,0 +1,70 @@
+"""Which things get a label in which keyframes, and how many points each holds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from scatr.data.overlap import points_in_boxes
+from scatr.geometry import transform_points
+from scatr.sim.things import SIZES, Thing, boxes_at, speeds_at
+from scatr.sim.world import World
+
+LABEL_RANGE = 62.0  # m from the ego
+GROUND_CLEARANCE = 0.03  # m under a box, so that it does not count the road's returns
+MOVING_SPEED = 0.3  # m/s
+
+
+@dataclass(frozen=True)
+class LabelledTrack:
+    """One thing over K keyframes in a row."""
+
+    kind: str
+    first_frame: int
+    boxes: np.ndarray  # [K, 7]
+    points: np.ndarray  # int [K]
+    attributes: list[str | None]
+
+
+class Labeller:
+    """As in nuScenes, a thing is labelled from its first sighting to its last, hidden or not in between."""
+
+    def __init__(self, world: World, ticks: np.ndarray) -> None:
+        self._things, self._ticks = [thing for thing in world.things if thing.kind in SIZES], ticks
+        self._boxes = boxes_at(self._things, ticks)  # [frames, things, 7]
+        self._boxes[..., 2] += GROUND_CLEARANCE
+        self._boxes = self._boxes.round(4)
+        self._distances = np.abs(self._boxes[..., 0] + 1j * self._boxes[..., 1] - world.places[ticks, :1])
+        self._points = np.zeros(self._distances.shape, int)
+
+    def observe(self, frame: int, points: np.ndarray, world_from_lidar: np.ndarray) -> None:
+        """Count a keyframe's points [N, 5] in every box."""
+        xyz = transform_points(world_from_lidar, points[:, :3].astype(np.float64))
+        self._points[frame] = [len(rows) for rows in points_in_boxes(xyz, self._boxes[frame])]
+
+    def tracks(self) -> list[LabelledTrack]:
+        sighted = (self._points > 0) & (self._distances < LABEL_RANGE)
+        tracks = []
+        for n in np.flatnonzero(sighted.any(axis=0)):
+            first, last = np.flatnonzero(sighted[:, n])[[0, -1]]
+            frames, thing = slice(first, last + 1), self._things[n]
+            attributes = [
+                _attribute(thing, speed) for speed in speeds_at(thing, self._ticks[frames]).tolist()
+            ]
+            tracks.append(
+                LabelledTrack(
+                    thing.kind, int(first), self._boxes[frames, n], self._points[frames, n], attributes
+                )
+            )
+        return tracks
+
+
+def _attribute(thing: Thing, speed: float) -> str | None:
+    if thing.kind in ("barrier", "traffic_cone"):
+        return None
+    if thing.kind in ("bicycle", "motorcycle"):
+        return "cycle.with_rider" if thing.moves else "cycle.without_rider"
+    if thing.kind == "pedestrian":
+        return "pedestrian.moving" if speed > MOVING_SPEED else "pedestrian.standing"
+    if not thing.moves:
+        return "vehicle.parked"
+    return "vehicle.moving" if speed > MOVING_SPEED else "vehicle.stopped"

@@ -1,0 +1,244 @@
+"""What each kind of thing looks like: a few primitives, placed in fractions of its box."""
+
+from typing import NamedTuple
+
+from scatr.sim.raycast import BOX, CYLINDER, ELLIPSOID
+
+WHEEL = -1  # a cylinder on its side, with its axis across the box
+
+
+class Material(NamedTuple):
+    intensity: tuple[float, float]  # face on, in 0..255; each thing draws its own from this range
+    opacity: float = 1.0  # the share of rays that stop in it
+    loss: float = 0.02  # the share of those that do not come back, however near
+    depth: float = 0.0  # m: how far a ray may go in
+
+
+MATERIALS = {
+    "asphalt": Material((12, 32), loss=0.01),
+    "masonry": Material((10, 70)),
+    "paint": Material((3, 40), loss=0.15, depth=0.04),
+    "glass": Material((2, 12), opacity=0.6, loss=0.55, depth=0.5),
+    "rubber": Material((2, 7), loss=0.1, depth=0.05),
+    "metal": Material((8, 60), loss=0.05),
+    "tubes": Material((5, 35), opacity=0.45, loss=0.1, depth=0.08),
+    "reflector": Material((90, 255), loss=0.0),
+    "plastic": Material((20, 90)),
+    "cloth": Material((4, 35), loss=0.06, depth=0.05),
+    "bark": Material((10, 35), depth=0.04),
+    "leaves": Material((8, 35), opacity=0.8, loss=0.05, depth=0.5),
+    "canopy": Material((6, 28), opacity=0.6, loss=0.1, depth=2.5),
+    "grass": Material((20, 60), depth=0.3),
+    "windscreen": Material((1, 2), loss=1.0),
+}
+
+
+class Part(NamedTuple):
+    shape: int
+    material: str
+    x: tuple[float, float]  # from -1 at the box's back to 1 at its front
+    y: tuple[float, float]  # from -1 at its right to 1 at its left
+    z: tuple[float, float]  # from 0 at the ground to 1 at its top
+    stride: float = 0.0  # how far it swings along x in walking
+
+
+def _part(shape: int, material: str, x: tuple[float, float], half_y: float, z: tuple[float, float]) -> Part:
+    return Part(shape, material, x, (-half_y, half_y), z)
+
+
+def _whole(shape: int, material: str, z: tuple[float, float] = (0, 1), half: float = 1.0) -> Part:
+    return _part(shape, material, (-half, half), half, z)
+
+
+def _axles(centres: tuple[float, ...], radius_x: float, top: float) -> list[Part]:
+    return [
+        Part(WHEEL, "rubber", (x - radius_x, x + radius_x), y, (0, top))
+        for x in centres
+        for y in ((-0.92, -0.68), (0.68, 0.92))
+    ]
+
+
+def _car(bonnet: float, cabin: tuple[float, float], waist: float) -> list[Part]:
+    """Labels are a little larger than what they enclose, here as in nuScenes."""
+    back, front = cabin
+    return [
+        _part(BOX, "paint", (-0.84, 0.7), 0.9, (0.14, bonnet)),
+        _part(CYLINDER, "paint", (0.45, 0.96), 0.9, (0.14, bonnet - 0.07)),
+        _part(CYLINDER, "paint", (-0.96, -0.66), 0.9, (0.17, waist)),
+        _part(BOX, "paint", (-0.82, front + 0.1), 0.87, (bonnet, waist)),
+        _part(ELLIPSOID, "glass", (back - 0.2, front + 0.35), 0.86, (0.3, 0.95)),
+        _part(BOX, "glass", (back, front), 0.76, (waist, 0.87)),
+        _part(BOX, "paint", (back + 0.05, front - 0.05), 0.68, (0.86, 0.93)),
+        _part(BOX, "reflector", (-0.97, -0.94), 0.22, (0.38, 0.45)),
+        *_axles((-0.58, 0.6), 0.14, 0.4),
+    ]
+
+
+def _truck(cab_back: float, cab_top: float, load_top: float) -> list[Part]:
+    return [
+        _part(BOX, "paint", (cab_back, 0.96), 0.86, (0.14, 0.48)),
+        _part(BOX, "glass", (cab_back + 0.1, 0.9), 0.82, (0.48, cab_top - 0.06)),
+        _part(BOX, "paint", (cab_back, 0.84), 0.8, (cab_top - 0.08, cab_top)),
+        _part(BOX, "paint", (cab_back, cab_back + 0.1), 0.84, (0.48, cab_top)),
+        _part(BOX, "metal", (-0.96, cab_back - 0.05), 0.93, (0.3, load_top)),
+        _part(BOX, "rubber", (-0.9, cab_back), 0.5, (0.16, 0.3)),
+        _part(BOX, "reflector", (-0.97, -0.92), 0.6, (0.22, 0.26)),
+        *_axles((-0.55, 0.66), 0.13, 0.3),
+    ]
+
+
+def _bus(sill: float) -> list[Part]:
+    return [
+        _part(BOX, "paint", (-0.98, 0.98), 0.9, (0.1, sill)),
+        _part(BOX, "glass", (-0.85, 0.97), 0.89, (sill, 0.76)),
+        _part(BOX, "paint", (-0.98, -0.82), 0.9, (sill, 0.76)),
+        _part(BOX, "paint", (-0.98, 0.95), 0.88, (0.76, 0.9)),
+        _part(BOX, "metal", (-0.7, -0.1), 0.65, (0.9, 0.97)),
+        _part(BOX, "reflector", (-0.99, -0.97), 0.3, (0.2, 0.25)),
+        *_axles((-0.48, 0.58), 0.09, 0.29),
+    ]
+
+
+def _trailer(load: int) -> list[Part]:
+    return [
+        _part(load, "metal", (-0.98, 0.98), 0.95, (0.33, 0.97)),
+        _part(BOX, "metal", (-0.98, 0.98), 0.95, (0.29, 0.35)),
+        _part(BOX, "tubes", (0.5, 0.54), 0.7, (0, 0.3)),
+        _part(BOX, "reflector", (-0.99, -0.97), 0.9, (0.14, 0.18)),
+        *_axles((-0.75, -0.56), 0.075, 0.27),
+    ]
+
+
+def _person(girth: float) -> list[Part]:
+    return [
+        Part(CYLINDER, "cloth", (-0.24, 0.2), (0.04, 0.52), (0, 0.5), stride=0.5),
+        Part(CYLINDER, "cloth", (-0.24, 0.2), (-0.52, -0.04), (0, 0.5), stride=-0.5),
+        _part(CYLINDER, "cloth", (-girth, girth), 0.6, (0.46, 0.81)),
+        Part(CYLINDER, "cloth", (-0.1, 0.2), (0.56, 0.84), (0.44, 0.79), stride=-0.3),
+        Part(CYLINDER, "cloth", (-0.1, 0.2), (-0.84, -0.56), (0.44, 0.79), stride=0.3),
+        _part(ELLIPSOID, "cloth", (-0.2, 0.38), 0.28, (0.81, 0.97)),
+    ]
+
+
+def _motorcycle(top: float) -> list[Part]:
+    """`top` is the handlebar's height, which is less of a ridden one's box."""
+    return [
+        _part(WHEEL, "rubber", (-0.95, -0.35), 0.25, (0, 0.48 * top)),
+        _part(WHEEL, "rubber", (0.37, 0.96), 0.2, (0, 0.48 * top)),
+        _part(ELLIPSOID, "paint", (-0.85, 0.6), 0.8, (0.18 * top, 0.72 * top)),
+        _part(ELLIPSOID, "paint", (0.3, 0.75), 0.75, (0.4 * top, top)),
+        _part(BOX, "metal", (0.32, 0.42), 0.95, (0.82 * top, 0.88 * top)),
+        _part(BOX, "plastic", (-0.95, -0.58), 0.6, (0.62 * top, 0.82 * top)),
+    ]
+
+
+def _bicycle(top: float) -> list[Part]:
+    return [
+        _part(WHEEL, "tubes", (-0.96, -0.2), 0.1, (0, 0.65 * top)),
+        _part(WHEEL, "tubes", (0.2, 0.96), 0.1, (0, 0.65 * top)),
+        _part(BOX, "tubes", (-0.35, 0.45), 0.12, (0.28 * top, 0.8 * top)),
+        _part(BOX, "metal", (0.38, 0.46), 0.88, (0.92 * top, top)),
+        _part(ELLIPSOID, "rubber", (-0.45, -0.15), 0.3, (0.82 * top, 0.93 * top)),
+    ]
+
+
+_RIDER = [
+    _part(BOX, "cloth", (-0.2, 0.1), 0.7, (0.2, 0.55)),
+    _part(ELLIPSOID, "cloth", (-0.38, 0.1), 0.78, (0.46, 0.87)),
+    _part(BOX, "cloth", (0, 0.38), 0.75, (0.63, 0.7)),
+    _part(ELLIPSOID, "cloth", (-0.14, 0.14), 0.4, (0.83, 0.98)),
+]
+_PANEL_VAN = [
+    _part(BOX, "paint", (-0.96, 0.55), 0.9, (0.14, 0.95)),
+    _part(BOX, "paint", (0.55, 0.96), 0.88, (0.14, 0.48)),
+    _part(ELLIPSOID, "glass", (0.25, 0.88), 0.86, (0.2, 0.93)),
+    *_axles((-0.55, 0.62), 0.12, 0.29),
+]
+_DIGGER = [
+    _part(BOX, "rubber", (-0.9, 0.3), 0.92, (0, 0.26)),
+    _part(BOX, "plastic", (-0.95, 0.1), 0.82, (0.28, 0.6)),
+    Part(BOX, "glass", (-0.35, 0.2), (0, 0.8), (0.6, 0.95)),
+    _part(BOX, "plastic", (0.1, 0.85), 0.14, (0.72, 0.9)),
+    _part(BOX, "plastic", (0.76, 0.88), 0.12, (0.25, 0.8)),
+    _part(WHEEL, "metal", (0.6, 0.96), 0.35, (0, 0.3)),
+]
+_POST = _whole(CYLINDER, "metal")
+
+# Each kind's variants. A thing on the move takes those under "moving KIND", where there are any.
+SHAPES: dict[str, list[list[Part]]] = {
+    "car": [_car(0.54, (-0.5, 0.15), 0.6), _car(0.55, (-0.76, 0.2), 0.62), _car(0.58, (-0.85, 0.28), 0.64)],
+    "truck": [_truck(0.45, 0.76, 0.97), _truck(0.4, 0.96, 0.55), _truck(0.48, 0.9, 0.8), _PANEL_VAN],
+    "bus": [_bus(0.4), _bus(0.5)],
+    "trailer": [_trailer(BOX)],
+    "pedestrian": [
+        _person(0.34),
+        _person(0.42),
+        [*_person(0.34), _part(ELLIPSOID, "cloth", (-0.85, -0.15), 0.5, (0.52, 0.8))],
+    ],
+    "motorcycle": [_motorcycle(0.95)],
+    "moving motorcycle": [_motorcycle(0.75) + _RIDER],
+    "bicycle": [_bicycle(0.94)],
+    "moving bicycle": [_bicycle(0.62) + _RIDER],
+    "construction_vehicle": [_DIGGER],
+    "barrier": [
+        [
+            _part(BOX, "plastic", (-0.8, 0.8), 0.95, (0, 0.3)),
+            _part(BOX, "plastic", (-0.3, 0.3), 0.95, (0.3, 0.94)),
+        ],
+        [
+            _part(BOX, "tubes", (-0.1, 0.1), 0.95, (0, 0.7)),
+            _part(BOX, "reflector", (-0.1, 0.1), 0.95, (0.7, 0.94)),
+        ],
+    ],
+    "traffic_cone": [
+        [
+            _whole(CYLINDER, "plastic", (0, 0.35), half=0.7),
+            _whole(CYLINDER, "reflector", (0.35, 0.65), half=0.48),
+            _whole(CYLINDER, "plastic", (0.65, 0.95), half=0.26),
+        ]
+    ],
+    # What the sensor sees of its own vehicle: the roof, a windscreen that returns nothing, and the bonnet.
+    "ego": [
+        [
+            _part(BOX, "metal", (-0.72, 0.1), 0.61, (0.6, 0.99)),
+            _part(BOX, "windscreen", (-0.95, 0.42), 0.85, (0.2, 0.72)),
+            _part(BOX, "windscreen", (0.42, 0.9), 0.85, (0.2, 0.62)),
+            _part(BOX, "paint", (0.42, 0.7), 0.65, (0.62, 0.68)),
+        ]
+    ],
+    "ground": [[_whole(BOX, "asphalt", (-1, 0))]],
+    "kerb": [[_whole(BOX, "masonry")]],
+    "wall": [[_whole(BOX, "masonry")]],
+    "building": [
+        [_whole(BOX, "masonry")],
+        [
+            _whole(BOX, "glass", (0, 0.25), half=0.97),
+            _whole(BOX, "masonry", half=0.85),
+            _whole(BOX, "masonry", (0.25, 1)),
+        ],
+        [_part(BOX, "masonry", (-1, 0.2), 1, (0, 1)), _part(BOX, "masonry", (0.2, 1), 0.6, (0, 0.6))],
+    ],
+    "lamp": [[_POST, _part(BOX, "metal", (-1, 1), 6, (0.97, 1))]],
+    "sign": [
+        [
+            _part(CYLINDER, "metal", (-0.5, 0.5), 0.15, (0, 1)),
+            _part(BOX, "reflector", (0.5, 0.8), 1, (0.72, 1)),
+        ]
+    ],
+    "bollard": [[_POST]],
+    "bin": [[_whole(CYLINDER, "plastic")], [_whole(BOX, "plastic")]],
+    "cabinet": [[_whole(BOX, "metal")]],
+    "bench": [[_whole(BOX, "tubes", (0, 0.5)), Part(BOX, "bark", (-1, 1), (0.7, 1), (0.5, 1))]],
+    "sapling": [[_whole(CYLINDER, "bark", (0, 0.5), half=0.15), _whole(ELLIPSOID, "leaves", (0.25, 1))]],
+    "skip": [[_whole(BOX, "metal", (0, 0.5), half=0.85), _whole(BOX, "metal", (0.5, 1))]],
+    "container": [[_whole(BOX, "metal")]],
+    "shelter": [[_whole(BOX, "metal", (0.93, 1)), Part(BOX, "glass", (-1, 1), (0.9, 1), (0.1, 0.93))]],
+    "tree": [
+        [_whole(CYLINDER, "bark", (0, 0.6)), _whole(ELLIPSOID, "canopy", (0.35, 1), half=half)]
+        for half in (6, 9, 12)
+    ],
+    "bush": [[_whole(ELLIPSOID, "leaves", (-0.4, 1))]],
+    "hedge": [[_whole(BOX, "leaves")]],
+    "fence": [[_whole(BOX, "tubes")]],
+    "mound": [[_whole(ELLIPSOID, "grass", (-1, 1))]],
+}

@@ -1,0 +1,162 @@
+"""The thirteen tables of the nuScenes format."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from scatr.classes import ATTRIBUTES, CLASS_OF_CATEGORY
+from scatr.geometry import quaternion_from_yaw
+from scatr.sim.labels import LabelledTrack
+from scatr.sim.lidar import MOUNT_ROTATION, MOUNT_TRANSLATION
+from scatr.sim.settings import SWEEP_SECONDS, SWEEPS_PER_FRAME
+
+Tables = dict[str, list[dict[str, Any]]]
+
+CATEGORY_OF_CLASS = {name: category for category, name in reversed(CLASS_OF_CATEGORY.items())}
+SCENE_TABLES = ("scene", "sample", "sample_data", "ego_pose", "instance", "sample_annotation")
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One scene's S written sweeps."""
+
+    name: str
+    key: str  # tells it from any other scene, of any seed
+    start_us: int
+    ticks: np.ndarray  # int [S]
+    ego_translations: np.ndarray  # [S, 3]
+    ego_rotations: np.ndarray  # [S, 4]
+
+    def time_us(self, tick: int) -> int:
+        return self.start_us + tick * round(SWEEP_SECONDS * 1e6)
+
+    def file(self, tick: int) -> str:
+        folder = "sweeps" if tick % SWEEPS_PER_FRAME else "samples"
+        return f"{folder}/LIDAR_TOP/{self.name}__LIDAR_TOP__{self.time_us(tick)}.pcd.bin"
+
+
+def _token(name: str) -> str:
+    return hashlib.blake2b(name.encode(), digest_size=16).hexdigest()
+
+
+def _chain(name: str, count: int) -> list[dict[str, Any]]:
+    """The beginnings of `count` records that are linked in order."""
+    stem = _token(name)[:28]
+    tokens = ["", *(f"{stem}{n:04x}" for n in range(count)), ""]
+    return [{"token": tokens[n + 1], "prev": tokens[n], "next": tokens[n + 2]} for n in range(count)]
+
+
+_ATTRIBUTE_TOKENS = {None: [], **{name: [_token(name)] for name in ATTRIBUTES}}
+
+
+def shared_tables() -> Tables:
+    """The tables that are the same in every simulated dataset."""
+    log = {"logfile": "simulated", "vehicle": "simulated", "date_captured": "", "location": "simulated"}
+    return {
+        "attribute": [{"token": _token(name), "name": name, "description": ""} for name in ATTRIBUTES],
+        "category": [
+            {"token": _token(name), "name": name, "description": ""} for name in CATEGORY_OF_CLASS.values()
+        ],
+        "sensor": [{"token": _token("sensor"), "channel": "LIDAR_TOP", "modality": "lidar"}],
+        "calibrated_sensor": [
+            {
+                "token": _token("mount"),
+                "sensor_token": _token("sensor"),
+                "translation": MOUNT_TRANSLATION.tolist(),
+                "rotation": MOUNT_ROTATION.tolist(),
+                "camera_intrinsic": [],
+            }
+        ],
+        "log": [{"token": _token("log"), **log}],
+        "map": [
+            {
+                "token": _token("map"),
+                "log_tokens": [_token("log")],
+                "category": "semantic_prior",
+                "filename": "",
+            }
+        ],
+        "visibility": [],
+    }
+
+
+def scene_tables(recording: Recording, tracks: list[LabelledTrack]) -> Tables:
+    """One scene's rows of the `SCENE_TABLES`."""
+    samples = _chain(f"{recording.key} sample", int(recording.ticks[-1]) // SWEEPS_PER_FRAME + 1)
+    for frame, sample in enumerate(samples):
+        sample.update(
+            timestamp=recording.time_us(frame * SWEEPS_PER_FRAME), scene_token=_token(recording.key)
+        )
+    scene = {
+        "token": _token(recording.key),
+        "log_token": _token("log"),
+        "nbr_samples": len(samples),
+        "first_sample_token": samples[0]["token"],
+        "last_sample_token": samples[-1]["token"],
+        "name": recording.name,
+        "description": "Simulated",
+    }
+    tokens = [sample["token"] for sample in samples]
+    return {
+        "scene": [scene],
+        "sample": samples,
+        **_sweep_tables(recording, tokens),
+        **_label_tables(recording.key, tracks, tokens),
+    }
+
+
+def _sweep_tables(recording: Recording, samples: list[str]) -> Tables:
+    sweeps, poses = _chain(f"{recording.key} sweep", len(recording.ticks)), []
+    for n, (sweep, tick) in enumerate(zip(sweeps, recording.ticks.tolist(), strict=True)):
+        sweep.update(
+            sample_token=samples[-(-tick // SWEEPS_PER_FRAME)],  # the keyframe that it leads up to
+            ego_pose_token=sweep["token"],
+            calibrated_sensor_token=_token("mount"),
+            timestamp=recording.time_us(tick),
+            fileformat="pcd",
+            is_key_frame=tick % SWEEPS_PER_FRAME == 0,
+            height=0,
+            width=0,
+            filename=recording.file(tick),
+        )
+        poses.append(
+            {
+                "token": sweep["token"],
+                "timestamp": sweep["timestamp"],
+                "translation": recording.ego_translations[n].tolist(),
+                "rotation": recording.ego_rotations[n].tolist(),
+            }
+        )
+    return {"sample_data": sweeps, "ego_pose": poses}
+
+
+def _label_tables(key: str, tracks: list[LabelledTrack], samples: list[str]) -> Tables:
+    tables: Tables = {"instance": [], "sample_annotation": []}
+    for n, track in enumerate(tracks):
+        instance, rows = _token(f"{key} instance {n}"), _chain(f"{key} label {n}", len(track.boxes))
+        rotations, points = quaternion_from_yaw(track.boxes[:, 6]).tolist(), track.points.tolist()
+        for k, (x, y, z, length, width, height, _) in enumerate(track.boxes.tolist()):
+            rows[k].update(
+                sample_token=samples[track.first_frame + k],
+                instance_token=instance,
+                visibility_token="",
+                attribute_tokens=_ATTRIBUTE_TOKENS[track.attributes[k]],
+                translation=(x, y, z),
+                size=(width, length, height),
+                rotation=rotations[k],
+                num_lidar_pts=points[k],
+                num_radar_pts=0,
+            )
+        tables["sample_annotation"] += rows
+        tables["instance"].append(
+            {
+                "token": instance,
+                "category_token": _token(CATEGORY_OF_CLASS[track.kind]),
+                "nbr_annotations": len(rows),
+                "first_annotation_token": rows[0]["token"],
+                "last_annotation_token": rows[-1]["token"],
+            }
+        )
+    return tables
