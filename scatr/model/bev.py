@@ -1,0 +1,96 @@
+"""The BEV feature pyramid, and the cross-attention by which queries read it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from scatr import ops
+from scatr.model.settings import ModelSettings
+
+
+class BevPyramid(NamedTuple):
+    finest: Tensor  # [B, F, Y, X], channels-last
+    sample: "ops.SharedValue"  # every level, for `ops.deformable_attention`
+    cells: Tensor  # [L, 2]: each level's cell size, as a share of the range in x and y
+
+
+class PyramidPacker(nn.Module):
+    """Flattens the levels into one value tensor that every decoder layer samples."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        width = settings.feature_width
+        self.frequencies = max(width // 4, 1)
+        self.position = None
+        if settings.position_embedding:
+            self.position = nn.Sequential(
+                nn.Linear(4 * self.frequencies, width), nn.ReLU(inplace=True), nn.Linear(width, width)
+            )
+
+    def forward(self, levels: list[Tensor]) -> BevPyramid:
+        shapes = [(level.shape[2], level.shape[3]) for level in levels]
+        value = torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], dim=1)
+        if self.position is not None:
+            value += self.position(torch.cat([self._sines(*shape, value.device) for shape in shapes]))
+        cells = torch.tensor([(1 / x, 1 / y) for y, x in shapes]).to(value.device, non_blocking=True)
+        return BevPyramid(levels[0], ops.SharedValue(value[:, :, None], shapes), cells)
+
+    def _sines(self, rows: int, columns: int, device: torch.device) -> Tensor:
+        """[rows * columns, 4 * frequencies]."""
+        rates = 2 * math.pi * torch.logspace(0, -4, self.frequencies, device=device)
+
+        def along(cells: int) -> Tensor:
+            angles = (torch.arange(cells, device=device)[:, None] + 0.5) / cells * rates
+            return torch.cat([angles.sin(), angles.cos()], dim=-1)
+
+        return torch.cat(torch.broadcast_tensors(along(rows)[:, None], along(columns)), dim=-1).flatten(0, 1)
+
+
+class BevAttention(nn.Module):
+    """Deformable attention round each box centre.
+
+    Sampling is linear, so the raw features are sampled first and only the samples are projected, per head.
+    That equals projecting the whole pyramid in every layer, at a small part of the cost.
+    """
+
+    origin: Tensor
+    extent: Tensor
+
+    def __init__(self, settings: ModelSettings, levels: int) -> None:
+        super().__init__()
+        width, heads, points = settings.width, settings.heads, settings.sample_points
+        self.pattern = (heads, levels, points)
+        self.offsets = nn.Linear(width, heads * levels * points * 2)
+        self.weights = nn.Linear(width, heads * levels * points)
+        self.values = nn.Parameter(torch.randn(heads, settings.feature_width, width // heads))
+        self.output = nn.Linear(width, width)
+        self.register_buffer("origin", torch.tensor(settings.point_range[:2]), persistent=False)
+        self.register_buffer("extent", torch.tensor(settings.extent[:2]), persistent=False)
+
+        # Each head starts with its points in a row, a cell apart, leading away from the centre.
+        angles = torch.arange(heads) * (2 * math.pi / heads)
+        directions = torch.stack([angles.cos(), angles.sin()], dim=-1)
+        start = directions[:, None, None] * torch.arange(points)[:, None].expand(levels, points, 1)
+        with torch.no_grad():
+            self.values /= math.sqrt(settings.feature_width)
+            self.offsets.weight.zero_()
+            self.offsets.bias.copy_(start.flatten())
+            self.weights.weight.zero_()
+            self.weights.bias.zero_()
+
+    def forward(self, pyramid: BevPyramid, query: Tensor, boxes: Tensor) -> Tensor:
+        """query [B, Q, C] and boxes [B, Q, 10] -> [B, Q, C]."""
+        heads, _, _ = self.pattern
+        centres = (boxes[..., :2] - self.origin) / self.extent
+        offsets = self.offsets(query).float().unflatten(-1, (*self.pattern, 2))
+        locations = torch.addcmul(centres[:, :, None, None, None], offsets, pyramid.cells[:, None])
+        weights = self.weights(query).float().unflatten(-1, (heads, -1)).softmax(-1)
+        return self.output(self.gather(pyramid, locations, weights.view(offsets.shape[:-1])))
+
+    def gather(self, pyramid: BevPyramid, locations: Tensor, weights: Tensor) -> Tensor:
+        samples = pyramid.sample(locations, weights).to(self.values.dtype)
+        return torch.einsum(
+            "bqhf,hfd->bqhd", samples.unflatten(-1, (len(self.values), -1)), self.values
+        ).flatten(2)

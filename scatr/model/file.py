@@ -1,0 +1,82 @@
+"""The model file: weights, and all else that tracking needs, in one safetensors file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from scatr.data.settings import PointFormat
+from scatr.errors import ScatrError
+from scatr.files import write_atomically
+from scatr.model.network import Scatr
+from scatr.model.settings import ModelSettings, TrackingSettings
+
+VERSION = 1
+MODEL_FILE = "model.safetensors"
+EXTRA = "extra/"  # tensors under this prefix are not weights; a checkpoint keeps its state there
+
+
+class ModelCard(msgspec.Struct, frozen=True):
+    """Stored as JSON in the file's metadata, under "scatr"."""
+
+    model: ModelSettings
+    points: PointFormat
+    tracking: TrackingSettings
+    class_names: tuple[str, ...]
+    tracked_classes: tuple[str, ...]
+    groups: int  # query groups in training
+    interval: float  # median seconds between training frames
+    config: str = ""  # the whole recipe as TOML, for the record
+    version: int = VERSION
+
+    def build(self) -> Scatr:
+        """An untrained model of this shape."""
+        return Scatr(self.model, len(self.class_names), self.groups)
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def save_model(path: Path, card: ModelCard, model: Scatr, extra: Mapping[str, Tensor] | None = None) -> None:
+    tensors = {**model.state_dict(), **{EXTRA + name: value for name, value in (extra or {}).items()}}
+    packed = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
+    write_atomically(path, safetensors.torch.save(packed, {"scatr": msgspec.json.encode(card).decode()}))
+
+
+def read_model_file(
+    run_or_file: str | os.PathLike[str],
+) -> tuple[ModelCard, dict[str, Tensor], dict[str, Tensor]]:
+    """-> the card, the weights, and the extra tensors."""
+    path = Path(run_or_file).expanduser()
+    if path.is_dir():
+        path /= MODEL_FILE
+    if not path.is_file():
+        raise ScatrError(f"{path}: no such model; give a run folder or its {MODEL_FILE}")
+    try:
+        with safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get("scatr", "{}")
+            if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
+                raise ScatrError(f"{path} has format version {version}; this SCATR reads version {VERSION}")
+            card = msgspec.json.decode(text, type=ModelCard)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, msgspec.MsgspecError) as error:
+        raise ScatrError(f"{path} is damaged, or is not a SCATR model: {error}") from error
+    extra = {name.removeprefix(EXTRA): tensors.pop(name) for name in list(tensors) if name.startswith(EXTRA)}
+    return card, tensors, extra
+
+
+def load_model(run_or_file: str | os.PathLike[str]) -> tuple[ModelCard, Scatr]:
+    card, weights, _ = read_model_file(run_or_file)
+    model = card.build()
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise ScatrError(
+            f"{run_or_file} is damaged: its weights do not fit the model it describes"
+        ) from error
+    return card, model.eval()

@@ -1,0 +1,110 @@
+"""The whole model. `Scatr.forward` is one frame's step, in training and in tracking alike."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from scatr.model.anchors import HeatmapAnchors, LearnedAnchors
+from scatr.model.boxes import STATE_SIZE
+from scatr.model.decoder import BoxEmbedding, DecoderLayer
+from scatr.model.lidar import PillarBackbone, PointBatch, SparseBackbone
+from scatr.model.queries import Memory, Motion, NoisyQueries, Predictions, Queries
+from scatr.model.settings import ModelSettings
+
+
+class FrameOutput(NamedTuple):
+    """In the track layers the N ordinary queries are the T track queries, then the proposals."""
+
+    layers: Predictions  # [1 + track layers, B, G, N + noisy, ...], the detection layer first
+    queries: Queries  # N + noisy, after the last layer
+    ranks: Tensor  # [B, G, N]: the best T are carried on
+    heatmap: Tensor | None  # logits [B, Y, X, K]
+
+    def remember(self, index: Tensor) -> Memory:
+        """The memory made of the queries `index` [B, G, T]."""
+        return Memory(self.queries.detach().take(index), self.ranks.gather(-1, index))
+
+
+class Scatr(nn.Module):
+    def __init__(self, settings: ModelSettings, classes: int, groups: int = 1) -> None:
+        super().__init__()
+        self.settings = settings
+        self.backbone = (
+            PillarBackbone(settings) if settings.backbone == "pillars" else SparseBackbone(settings)
+        )
+        self.anchors = (
+            HeatmapAnchors(settings, groups, classes)
+            if settings.anchors == "heatmap"
+            else LearnedAnchors(settings, groups)
+        )
+        self.embed = BoxEmbedding(settings)
+        self.detection_layer = DecoderLayer(settings, classes, self.backbone.cross_attention(), blocks=0)
+        self.track_layers = nn.ModuleList(
+            DecoderLayer(settings, classes, self.backbone.cross_attention(), settings.attention_blocks)
+            for _ in range(settings.track_layers)
+        )
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+                module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+
+    def blank_memory(self, batch: int, groups: int) -> Memory:
+        """What to pass with the first frame. The memory's shape decides how many groups run."""
+        zeros = self.anchors.features.new_zeros
+        shape = (batch, groups, self.settings.track_queries)
+        return Memory(Queries(zeros(*shape, self.settings.width), zeros(*shape, STATE_SIZE)), zeros(shape))
+
+    def forward(
+        self, points: PointBatch, motion: Motion, memory: Memory, noisy: NoisyQueries | None = None
+    ) -> FrameOutput:
+        pyramid = self.backbone(points)
+        with torch.autocast(
+            "cpu", enabled=False
+        ):  # on a CPU the decoder's small products gain nothing from bf16
+            return self.decode(pyramid, motion, memory, noisy)
+
+    def decode(
+        self, pyramid: object, motion: Motion, memory: Memory, noisy: NoisyQueries | None
+    ) -> FrameOutput:
+        """Everything after the backbone. All shapes are static, and nothing is read back to the host."""
+        count = self.settings.queries
+        batch, groups, _ = memory.ranks.shape
+        queries, heatmap = self.anchors(pyramid, batch, groups)
+        if noisy is not None:
+            blank = queries.features.new_zeros(*noisy.boxes.shape[:-1], self.settings.width)
+            queries = queries.followed_by(Queries(blank, noisy.boxes))
+
+        queries, detections = self.detection_layer(pyramid, queries, self.embed(queries.boxes), None)
+        queries = self._join_tracks(queries, detections.confidence[..., :count], motion, memory, noisy)
+        layers = [detections]
+        for layer in self.track_layers:
+            present = None if noisy is None else noisy.present
+            queries, predictions = layer(pyramid, queries, self.embed(queries.boxes), present)
+            layers.append(predictions)
+
+        kept = self.settings.rank_decay ** motion.elapsed.abs() * motion.continues
+        earlier = nn.functional.pad(memory.ranks * kept[:, None, None], (0, self.settings.proposal_queries))
+        ranks = torch.maximum(layers[-1].confidence[..., :count], earlier)
+        stacked = Predictions(*(torch.stack(parts) for parts in zip(*layers, strict=True)))
+        return FrameOutput(stacked, queries, ranks, heatmap)
+
+    def _join_tracks(
+        self,
+        detected: Queries,
+        confidence: Tensor,
+        motion: Motion,
+        memory: Memory,
+        noisy: NoisyQueries | None,
+    ) -> Queries:
+        """Track queries, then the best detections. Where a clip starts, the other detections stand in."""
+        proposals, count = self.settings.proposal_queries, self.settings.queries
+        ordered = detected.take(confidence.argsort(dim=-1, descending=True, stable=True))
+        joined = memory.queries.carried_over(motion, ordered.part(proposals)).followed_by(
+            ordered.part(0, proposals)
+        )
+        if noisy is None:
+            return joined
+        end = count + noisy.carried.boxes.shape[2]
+        return joined.followed_by(
+            noisy.carried.carried_over(motion, detected.part(count, end)), detected.part(end)
+        )
