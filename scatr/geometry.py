@@ -41,6 +41,17 @@ def make_pose(translation: np.ndarray, quaternion: np.ndarray) -> np.ndarray:
     return pose
 
 
+def is_rigid(pose: np.ndarray) -> np.ndarray:
+    """[..., 4, 4] -> bool [...]: a rotation and a shift, to the precision of a few printed digits."""
+    finite = np.isfinite(pose).all((-2, -1))
+    pose = np.where(finite[..., None, None], pose, 0)
+    rotation = pose[..., :3, :3]
+    orthogonal = np.abs(rotation @ rotation.swapaxes(-1, -2) - np.eye(3)).max((-2, -1)) < 0.01
+    return (
+        orthogonal & (np.linalg.det(rotation) > 0) & (np.abs(pose[..., 3, :] - (0, 0, 0, 1)).max(-1) < 1e-6)
+    )
+
+
 def relative_pose(world_from_a: np.ndarray, world_from_b: np.ndarray) -> np.ndarray:
     """`a_from_b`. The origins are subtracted first, so large world coordinates cost no precision."""
     shifted = world_from_b.copy()

@@ -17,37 +17,72 @@ log = logging.getLogger("scatr.track")  # __name__ is "__main__" under python -m
 
 
 def main(
-    detections: Annotated[Path, Option(help="A detector's nuScenes submission (JSON).")],
-    tracker: Annotated[str, Option(help="What links the detections: greedy or simpletrack.")],
     data: Annotated[Path, Option(help="The dataset folder.")],
     out: Annotated[Path, Option(help="The tracking submission to write.")],
+    model: Annotated[Path | None, Option(help="A run folder or a model file.")] = None,
+    detections: Annotated[
+        Path | None, Option(help="Instead of a model: a detector's nuScenes submission (JSON).")
+    ] = None,
+    tracker: Annotated[
+        str | None, Option(help="What links detections, or the model's boxes: greedy or simpletrack.")
+    ] = None,
     split: Annotated[
         str | None,
-        Option(help="A split, or scene names joined by commas. Default: the scenes that the input covers."),
+        Option(help="A split, or scene names joined by commas. Default: every scene that can be tracked."),
     ] = None,
+    detections_out: Annotated[
+        Path | None, Option(help="Also write the model's boxes as a detection submission.")
+    ] = None,
+    device: Annotated[str | None, Option(help="cpu or cuda. Default: CUDA where available.")] = None,
 ) -> None:
-    """Link a detector's boxes into tracks."""
+    """Track objects with a trained model, or link a detector's boxes into tracks."""
     from scatr.data import open_dataset
+
+    _check_output("--out", out, b'"detection_name"', detections)
+    if detections and not model:
+        if not tracker or detections_out:
+            raise ScatrError("--detections takes --tracker greedy or simpletrack, and no --detections-out")
+        _write(out, _link(detections, tracker, open_dataset(data), split))
+        return
+    if not model or detections:
+        raise ScatrError("give either --model RUN or --detections FILE")
+    if detections_out:
+        _check_output("--detections-out", detections_out, b'"tracking_name"', out)
+    from scatr.device import choose_device
+    from scatr.ranks import join_ranks
+    from scatr.tracking.scenes import track_scenes
+    from scatr.tracking.tracker import Tracker
+
+    chosen = choose_device(device)
+    with join_ranks(chosen) as ranks:
+        loaded = Tracker.load(model, chosen, linker=tracker)
+        scenes = open_dataset(data).select(split, need_points=True)
+        results = track_scenes(loaded, scenes, ranks, with_detections=bool(detections_out))
+    if results:
+        _write(out, results.tracks)
+        if detections_out and results.detections:
+            _write(detections_out, results.detections)
+
+
+def _write(path: Path, submission: "Submission") -> None:
     from scatr.metrics import write_submission
 
-    _check_output(out, detections)
-    tracks = _link(detections, tracker, open_dataset(data), split)
-    write_submission(out, tracks)
-    log.info("Wrote %d boxes in %d frames to %s", len(tracks.boxes), len(tracks.tokens), out)
+    write_submission(path, submission)
+    log.info("Wrote %d boxes in %d frames to %s", len(submission.boxes), len(submission.tokens), path)
 
 
-def _check_output(out: Path, source: Path) -> None:
-    """Only earlier tracks may be replaced."""
-    if out.is_dir():
-        raise ScatrError(f"--out {out} is a folder; give a file name")
-    if not out.exists():
+def _check_output(option: str, path: Path, foreign_key: bytes, other: Path | None) -> None:
+    """Only an earlier output of the same kind may be replaced; `foreign_key` marks the other kind."""
+    if path.is_dir():
+        raise ScatrError(f"{option} {path} is a folder; give a file name")
+    if other and path.resolve() == other.resolve():
+        raise ScatrError(f"{option} {path} would overwrite {other}")
+    if not path.exists():
         return
-    if out.samefile(source):
-        raise ScatrError(f"--out {out} would overwrite the input")
-    with out.open("rb") as file:
+    with path.open("rb") as file:
         start = file.read(1 << 20)
-    if start.strip() and (b'"results"' not in start or b'"detection_name"' in start):
-        raise ScatrError(f"--out {out} holds something other than earlier tracks; give another name")
+    if start.strip() and (b'"results"' not in start or foreign_key in start):
+        raise ScatrError(f"{option} {path} holds something other than earlier results; give another name")
 
 
 def _link(path: Path, tracker: str, dataset: "Dataset", split: str | None) -> "Submission":

@@ -1,0 +1,63 @@
+"""Running a tracker over recorded scenes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from scatr.data.scene import Scene
+from scatr.data.sweeps import check_files, sweeps_of_frame
+from scatr.metrics import Submission
+from scatr.ranks import Ranks
+from scatr.tracking.track_lists import frames_by_token
+from scatr.tracking.tracker import Tracker
+from scatr.tracks import Tracks
+
+
+class Results(NamedTuple):
+    tracks: Submission
+    detections: Submission | None
+
+
+def track_scenes(
+    tracker: Tracker,
+    scenes: Sequence[Scene],
+    ranks: Ranks,
+    with_detections: bool = False,
+    after_frame: Callable[[Scene, int], None] = lambda scene, frame: None,
+) -> Results | None:
+    """Every rank tracks its share of the scenes, and the first one gets all the results."""
+    check_files(scenes, tracker.card.points)
+    tracks: dict[str, list[Tracks]] = {}
+    detections: dict[str, Tracks] = {}
+    for scene in ranks.share(scenes):
+        tracks[scene.name] = []
+        for frame, found in enumerate(track_scene(tracker, scene)):
+            tracks[scene.name].append(found)
+            if with_detections:
+                detections[scene.tokens[frame]] = tracker.detections()
+            after_frame(scene, frame)
+    tracks, detections = ranks.merge(tracks), ranks.merge(detections)
+    if not ranks.is_first:
+        return None
+    by_token = frames_by_token(scenes, (tracks[scene.name] for scene in scenes))
+    return Results(
+        Submission.from_frames(by_token, "tracking"),
+        Submission.from_frames({token: detections[token] for token in by_token}, "detection")
+        if with_detections
+        else None,
+    )
+
+
+def track_scene(tracker: Tracker, scene: Scene) -> Iterator[Tracks]:
+    """Each frame's tracks. Only the sweeps that the model merges are read."""
+    tracker.reset()
+    source, unread = scene.sweeps, 0
+    for frame in range(len(scene)):
+        needed = sweeps_of_frame(scene, frame, tracker.card.points)
+        *between, own = (
+            (source.read(sweep), source.world_from_lidar[sweep], source.times_us[sweep] / 1e6)
+            for sweep in range(max(needed.start, unread), needed.stop)
+        )
+        unread = needed.stop
+        for sweep in between:
+            tracker.add_sweep(*sweep)
+        yield tracker.step(*own)
