@@ -1,0 +1,98 @@
+"""Samples padded into tensors, and the loader that delivers each step's batches."""
+
+import signal
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset
+
+from scatr.data.clips import ClipStream
+from scatr.data.sample import Sample
+from scatr.model.boxes import encode_boxes
+from scatr.model.lidar import PointBatch
+from scatr.model.queries import Motion
+from scatr.training.assignment import NO_ID
+
+T = TypeVar("T")
+
+
+class Objects(NamedTuple):
+    """The labels of a batch, padded to M."""
+
+    ids: Tensor  # int64 [B, M]; NO_ID for padding
+    classes: Tensor  # int64 [B, M]
+    boxes: Tensor  # [B, M, 10], as in `scatr.model.boxes`; velocities are NaN where unknown
+
+
+class Batch(NamedTuple):
+    points: PointBatch
+    motion: Motion
+    objects: Objects
+
+
+def to_device(value: T, device: torch.device) -> T:
+    """Move every tensor in nested tuples and lists."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), value)
+
+
+def pad_objects(samples: Sequence[Sample]) -> Objects:
+    # Whole multiples of 16 keep the shapes few, and never empty.
+    size = max(len(sample.ids) for sample in samples) // 16 * 16 + 16
+    ids = np.full((len(samples), size), NO_ID, np.int64)
+    classes = np.zeros_like(ids)
+    boxes = np.ones((*ids.shape, 7), np.float32)
+    velocities = np.zeros((*ids.shape, 2), np.float32)
+    for row, sample in enumerate(samples):
+        used = row, slice(len(sample.ids))
+        ids[used], classes[used] = sample.ids, sample.classes
+        boxes[used], velocities[used] = sample.boxes, sample.velocities
+    states = encode_boxes(torch.from_numpy(boxes), torch.from_numpy(velocities))
+    return Objects(torch.from_numpy(ids), torch.from_numpy(classes), states)
+
+
+def collate(samples: Sequence[Sample]) -> Batch:
+    owners = np.repeat(np.arange(len(samples), dtype=np.int32), [len(sample.points) for sample in samples])
+    points = np.concatenate([sample.points for sample in samples])
+    motion = Motion(
+        torch.from_numpy(np.stack([sample.current_from_previous for sample in samples])),
+        torch.tensor([sample.elapsed for sample in samples], dtype=torch.float32),
+        torch.tensor([not sample.starts_clip for sample in samples]),
+    )
+    return Batch(
+        PointBatch(torch.from_numpy(points), torch.from_numpy(owners), len(samples)),
+        motion,
+        pad_objects(samples),
+    )
+
+
+class _Steps(Dataset):
+    def __init__(self, stream: ClipStream, slots: np.ndarray) -> None:
+        self.stream, self.slots = stream, slots
+
+    def __getitem__(self, step: int) -> list[Batch]:
+        return [collate([self.stream.sample(step, int(slot)) for slot in row]) for row in self.slots]
+
+
+def load_steps(
+    stream: ClipStream, slots: np.ndarray, steps: range, workers: int, device: torch.device
+) -> Iterator[list[Batch]]:
+    """For each of `steps`, one batch per row of `slots` [micro-batches, batch size]."""
+    loader = DataLoader(
+        _Steps(stream, slots),
+        batch_size=None,
+        sampler=steps,
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=_outlive_signals,
+    )
+    return (to_device(batches, device) for batches in loader)
+
+
+def _outlive_signals(worker: int) -> None:
+    """Ctrl-C and Slurm signal every process, but the trainer needs its workers until it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,0 +1,134 @@
+"""The state of a training run, the step that advances it, and its checkpoint."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from scatr.config import Config
+from scatr.data.clips import ClipStream
+from scatr.device import autocast
+from scatr.errors import ScatrError
+from scatr.model.file import read_model_file, save_model
+from scatr.model.network import Scatr
+from scatr.ranks import Ranks
+from scatr.training.batch import Batch, load_steps, to_device
+from scatr.training.objective import Objective
+from scatr.training.optimizer import ScheduledOptimizer
+from scatr.training.plan import Plan
+
+
+class StepReport(NamedTuple):
+    """Still on the device: reading it makes the host wait."""
+
+    losses: dict[str, Tensor]
+    gradient_norm: Tensor
+    confidence: Tensor  # as in `FrameResult`
+
+
+class Learner:
+    """Samples and random numbers are functions of the seed and the step, so neither needs saving."""
+
+    def __init__(self, config: Config, plan: Plan, model: Scatr, device: torch.device, ranks: Ranks) -> None:
+        self.config, self.plan, self.device, self.ranks = config, plan, device, ranks
+        self.model = model.to(device).train()
+        self.objective = Objective(config.train, config.loss, plan.card.class_names, config.model.point_range)
+        self.objective.to(device)
+        self.optimizer = ScheduledOptimizer(model, config.train, plan.steps, plan.frames_per_step)
+        self.parallel = None
+        if ranks.count > 1:
+            self.parallel = DistributedDataParallel(model, process_group=None, gradient_as_bucket_view=True)
+        self.tracks = [self.objective.no_tracks(model) for _ in range(config.train.accumulate)]
+        self.step = 0
+        self.best_score = -1.0  # of the validations so far
+
+    def batches(self) -> Iterator[list[Batch]]:
+        """This rank's batches for each of the remaining steps."""
+        config, plan = self.config, self.plan
+        stream = ClipStream(
+            plan.train_scenes,
+            plan.card.class_names,
+            config.points,
+            config.clips,
+            config.model.point_range,
+            seed=config.train.seed,
+            slots=plan.frames_per_step,
+            steps=plan.steps,
+        )
+        slots = np.arange(plan.frames_per_step).reshape(self.ranks.count, config.train.accumulate, -1)
+        steps = range(self.step, plan.steps)
+        return load_steps(stream, slots[self.ranks.index], steps, config.data.workers, self.device)
+
+    def learn(self, batches: list[Batch]) -> list[StepReport]:
+        """One optimiser step -> a report for each micro-batch."""
+        self._seed_step()
+        results = []
+        for index, batch in enumerate(batches):
+            last = index == len(batches) - 1
+            with self.parallel.no_sync() if self.parallel and not last else nullcontext():
+                result = self.objective(self._forward, batch, self.tracks[index])
+                (torch.stack([*result.losses.values()]).sum() / len(batches)).backward()
+            self.tracks[index] = result.tracks
+            results.append(result)
+        norm = self.optimizer.step(self.step)
+        self.step += 1
+        return [
+            StepReport({name: loss.detach() for name, loss in result.losses.items()}, norm, result.confidence)
+            for result in results
+        ]
+
+    def share_statistics(self) -> None:
+        """Give every rank the first one's batch-norm statistics, so that all hold the very same model."""
+        if self.parallel:
+            for buffer in self.model.buffers():
+                torch.distributed.broadcast(buffer, 0)
+
+    def save(self, path: Path) -> None:
+        """Called on every rank; the first one writes."""
+        live = self.ranks.gather([leaf.cpu() for leaf in tree_leaves(self.tracks)])
+        if self.ranks.is_first:
+            extra = {
+                "step": torch.tensor(self.step),
+                "plan": self._plan_summary(),
+                "best_score": torch.tensor(self.best_score, dtype=torch.float64),
+                **{f"optimizer/{name}": value for name, value in self.optimizer.tensors().items()},
+                **{f"tracks/{i}": torch.stack(leaves) for i, leaves in enumerate(zip(*live, strict=True))},
+            }
+            save_model(path, self.plan.card, self.model, extra)
+
+    def restore(self, path: Path) -> None:
+        _, weights, extra = read_model_file(path)
+        if not torch.equal(extra["plan"], self._plan_summary()):
+            processes, frames = extra["plan"].tolist()
+            raise ScatrError(
+                f"{path.parent} must resume as it began, with {processes} process(es) and {frames} frames"
+            )
+        self.step, self.best_score = int(extra["step"]), float(extra["best_score"])
+        self.model.load_state_dict(weights)
+        prefix = "optimizer/"
+        self.optimizer.restore({k.removeprefix(prefix): v for k, v in extra.items() if k.startswith(prefix)})
+        leaves, structure = tree_flatten(self.tracks)
+        stored = [extra[f"tracks/{i}"][self.ranks.index].clone() for i in range(len(leaves))]
+        self.tracks = to_device(tree_unflatten(stored, structure), self.device)
+
+    def _plan_summary(self) -> Tensor:
+        return torch.tensor([self.ranks.count, sum(map(len, self.plan.train_scenes))])
+
+    def _forward(self, *inputs: object) -> object:
+        with autocast(self.device, self.config.train.precision):
+            return (self.parallel or self.model)(*inputs)
+
+    def _seed_step(self) -> None:
+        seed = int(
+            np.random.SeedSequence([self.config.train.seed, self.step, self.ranks.index]).generate_state(1)[0]
+        )
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)

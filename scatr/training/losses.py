@@ -1,0 +1,125 @@
+"""The matching cost and the losses. Axes: L layers, B samples, G groups, M objects, N queries, K classes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
+
+from scatr.model.boxes import CENTRE, HEADING, STATE_SIZE
+from scatr.model.queries import Predictions, take
+from scatr.ranks import mean_over_ranks
+from scatr.training.assignment import NO_ID
+from scatr.training.batch import Objects
+from scatr.training.settings import LossSettings
+
+ALPHA = 0.25  # of the focal loss, whose gamma is 2
+POSITION_WEIGHT = 2.0
+SIZE_COST = 0.5
+
+
+def focal_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The focal loss of each logit if its target is 1, and if it is 0."""
+    log_yes = logsigmoid(logits)
+    yes = log_yes.exp()
+    return -ALPHA * (1 - yes).square() * log_yes, (1 - ALPHA) * yes.square() * (logits - log_yes)
+
+
+@torch.no_grad()
+def matching_cost(predictions: Predictions, objects: Objects, settings: LossSettings) -> Tensor:
+    """Predictions [L, B, G, N, ...] -> [L, B, G, M, N]."""
+    positive, negative = focal_terms(predictions.logits.mT.contiguous())
+    classes = objects.classes[:, None].expand(*positive.shape[:-2], -1)
+    cost = take((positive - negative) * settings.classes, classes)
+    # One term at a time, so that no tensor is larger than the cost itself.
+    terms = predictions.boxes[..., :6].mT.contiguous()
+    for term, weight in enumerate([POSITION_WEIGHT] * 3 + [SIZE_COST] * 3):
+        error = terms[..., term, None, :] - objects.boxes[:, None, :, term, None]
+        cost.add_(error.abs_(), alpha=settings.boxes * weight)
+    return cost
+
+
+class SetLoss(nn.Module):
+    """The losses of queries whose objects are decided, summed over layers."""
+
+    term_weights: Tensor
+    reversible: Tensor
+
+    def __init__(self, settings: LossSettings, class_names: Sequence[str]) -> None:
+        super().__init__()
+        self.settings = settings
+        weights = torch.ones(len(class_names), STATE_SIZE)
+        weights[:, CENTRE] = POSITION_WEIGHT
+        weights[torch.tensor([name == "traffic_cone" for name in class_names]), HEADING] = 0
+        self.register_buffer("term_weights", weights)
+        self.register_buffer("reversible", torch.tensor([name == "barrier" for name in class_names]))
+
+    def forward(
+        self,
+        predictions: Predictions,  # [L, B, G, N, ...]
+        objects: Objects,
+        object_of_query: Tensor,  # int64 [L, B, G, N]; -1 for background
+        counted: Tensor | None = None,  # bool [L, B, G, N]; False for padding queries
+    ) -> dict[str, Tensor]:
+        matched = object_of_query >= 0
+        index = object_of_query.clamp(min=0)
+        classes = objects.classes[:, None].expand(*index.shape[:-1], -1).gather(-1, index)
+        targets = take(objects.boxes[:, None].expand(*index.shape[:-1], -1, -1), index)
+        share = 1 / mean_over_ranks(matched.sum((1, 2, 3), keepdim=True).float()).clamp(min=1)
+
+        every_class = torch.arange(len(self.reversible), device=index.device)
+        is_target = (classes[..., None] == every_class) & matched[..., None]
+        class_loss = torch.where(is_target, *focal_terms(predictions.logits)).sum(-1)
+        if counted is not None:
+            class_loss = class_loss * counted
+        box_share = share * (matched & (predictions.confidence >= self.settings.min_box_confidence))
+        box_loss, quality_loss = self._box_losses(predictions, targets, classes)
+        return {
+            "class": self.settings.classes * (class_loss * share).sum(),
+            "box": self.settings.boxes * (box_loss * box_share).sum(),
+            "quality": (quality_loss * box_share).sum(),
+        }
+
+    def _box_losses(
+        self, predictions: Predictions, targets: Tensor, classes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        guess = predictions.boxes.detach()
+        weights = self.term_weights[classes] * targets.isfinite()
+        targets = targets.nan_to_num(0.0)
+        agrees = (guess[..., HEADING] * targets[..., HEADING]).sum(-1) > 0
+        reverse = self.reversible[classes] & ~agrees
+        targets[..., HEADING] *= 1 - 2 * reverse[..., None].float()
+        box_loss = ((predictions.boxes - targets).abs() * weights).sum(-1)
+
+        centreness = (-(guess[..., CENTRE] - targets[..., CENTRE]).norm(dim=-1)).exp()
+        quality = torch.stack([centreness, (agrees | reverse).float()], dim=-1)
+        return box_loss, binary_cross_entropy_with_logits(predictions.quality, quality, reduction="none").sum(
+            -1
+        )
+
+
+def heatmap_targets(objects: Objects, shape: torch.Size, point_range: Sequence[float]) -> Tensor:
+    """-> [B, Y, X, K]: 1 in the cell of each object's centre, and a Gaussian of its size round that."""
+    batch, rows, columns, classes = shape
+    x0, y0, _, x1, y1, _ = point_range
+    cell = (x1 - x0) / columns
+    reach = torch.arange(-3, 4, device=objects.boxes.device)
+    x = ((objects.boxes[..., 0] - x0) / cell).long().clamp(0, columns - 1)[..., None, None] + reach
+    y = ((objects.boxes[..., 1] - y0) * (rows / (y1 - y0))).long().clamp(0, rows - 1)[
+        ..., None, None
+    ] + reach[:, None]
+    sigma = (objects.boxes[..., 3:5].mean(-1).exp() / (3 * cell)).clamp(min=0.6)[..., None, None]
+    heat = (-(reach.square() + reach[:, None].square()) / (2 * sigma.square())).exp()
+    inside = (x >= 0) & (x < columns) & (y >= 0) & (y < rows) & (objects.ids != NO_ID)[..., None, None]
+    index = ((y * columns + x) * classes + objects.classes[..., None, None]) * inside
+    flat = heat.new_zeros(batch, rows * columns * classes)
+    return flat.scatter_reduce_(1, index.flatten(1), (heat * inside).flatten(1), "amax").view(shape)
+
+
+def heatmap_loss(logits: Tensor, objects: Objects, point_range: Sequence[float]) -> Tensor:
+    """CornerNet's focal loss, which spares the cells near a centre."""
+    targets = heatmap_targets(objects, logits.shape, point_range)
+    positive, negative = focal_terms(logits)
+    spared = (1 - targets).square().square() / (1 - ALPHA)
+    total = torch.where(targets == 1, positive / ALPHA, negative * spared).sum()
+    return total / mean_over_ranks((objects.ids != NO_ID).sum().float()).clamp(min=1)

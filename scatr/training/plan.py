@@ -1,0 +1,102 @@
+"""From a config to what a run trains on: scenes, classes, the number of steps, and the model's card."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from scatr.config import Config, config_text
+from scatr.data import Dataset, Scene, open_dataset
+from scatr.data.sweeps import check_files
+from scatr.errors import ScatrError, some_of, suggestion
+from scatr.model.file import ModelCard
+from scatr.sim import cached_dataset
+
+log = logging.getLogger(__name__)
+
+USUAL_SPLITS = (("train", "val"), ("mini_train", "mini_val"), ("sim_train", "sim_val"))
+
+
+@dataclass(frozen=True)
+class Plan:
+    dataset: Dataset
+    train_scenes: list[Scene]
+    val_scenes: list[Scene]
+    val_split: str
+    card: ModelCard
+    frames_per_step: int  # over all processes
+    steps: int
+
+
+def make_plan(config: Config, processes: int) -> Plan:
+    """Everything that can be wrong with the data is found here, before a run folder is made."""
+    if not config.data.root and not config.data.simulate:
+        raise ScatrError("this recipe needs a dataset: add --data DIR")
+    dataset = open_dataset(config.data.root or cached_dataset(config.sim))
+    train_split, val_split = config.data.train_split, config.data.val_split
+    if not train_split and val_split in ("", "none"):
+        train_split, usual_val = _usual_splits(dataset)
+        val_split = val_split or usual_val
+    train_scenes, val_scenes = _choose_scenes(dataset, train_split, val_split)
+    check_files(list({scene.name: scene for scene in train_scenes + val_scenes}.values()), config.points)
+
+    class_names = tuple(dict.fromkeys(config.data.classes)) or dataset.class_names
+    for name in set(class_names) - set(dataset.class_names):
+        raise ScatrError(f"data.classes: the dataset has no {name!r}.{suggestion(name, dataset.class_names)}")
+    gaps = np.concatenate([np.diff(scene.times_us) for scene in train_scenes]) / 1e6
+    card = ModelCard(
+        model=config.model,
+        points=config.points,
+        tracking=config.tracking,
+        class_names=class_names,
+        tracked_classes=tuple(name for name in class_names if name in dataset.tracked_classes),
+        groups=1 + config.train.dropout_groups,
+        interval=float(np.median(gaps)) if len(gaps) else 0.5,
+        config=config_text(config),
+    )
+    frames_per_step = config.train.batch_size * config.train.accumulate * processes
+    steps = config.train.steps or math.ceil(
+        config.train.epochs * sum(map(len, train_scenes)) / frames_per_step
+    )
+    return Plan(dataset, train_scenes, val_scenes, val_split, card, frames_per_step, steps)
+
+
+def _choose_scenes(dataset: Dataset, train_split: str, val_split: str) -> tuple[list[Scene], list[Scene]]:
+    val_scenes = _validation_scenes(dataset, val_split)
+    train_scenes = dataset.select(train_split or None, need_points=True, need_labels=True)
+    held_out = {scene.name for scene in val_scenes}
+    if not train_split:
+        train_scenes = [scene for scene in train_scenes if scene.name not in held_out]
+        if not train_scenes:
+            raise ScatrError(f"data.val_split={val_split} leaves no scene to train on; set data.train_split")
+    if shared := [scene.name for scene in train_scenes if scene.name in held_out]:
+        log.warning("Also trained on, so its scores do not show generalisation: %s", some_of(shared))
+    return train_scenes, val_scenes
+
+
+def _usual_splits(dataset: Dataset) -> tuple[str, str]:
+    splits, present = dataset.named_splits(), set(dataset.scene_names)
+
+    def share_present(pair: tuple[str, str]) -> float:
+        listed = splits.get(pair[0], ())
+        return len(present.intersection(listed)) / max(len(listed), 1)
+
+    train, val = max(USUAL_SPLITS, key=share_present)
+    if not share_present((train, val)):
+        return "", ""
+    log.info("No split given: training on %s", train)
+    return train, val if val in splits else ""
+
+
+def _validation_scenes(dataset: Dataset, split: str) -> list[Scene]:
+    """A partial download may hold none of a standard split; that is no reason not to train."""
+    if split in ("", "none"):
+        return []
+    try:
+        return dataset.select(split, need_points=True, need_labels=True)
+    except ScatrError as error:
+        if split not in {val for _, val in USUAL_SPLITS}:
+            raise
+        log.warning("Training without validation: %s", error)
+        return []

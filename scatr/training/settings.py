@@ -1,0 +1,69 @@
+"""How a model is trained."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Natural = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Weight = Annotated[float, Meta(ge=0, le=1e6)]
+
+
+class TrainSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    # Optimiser steps; 0 to go by `epochs`.
+    steps: Natural = 0
+    # Passes over the training frames, when `steps` is 0.
+    epochs: Annotated[float, Meta(gt=0, le=1e6)] = 10.0
+    # Frames in one forward pass of one process.
+    batch_size: Annotated[int, Meta(ge=1, le=1024)] = 2
+    # Forward passes per step, each following its own clips.
+    accumulate: Annotated[int, Meta(ge=1, le=1024)] = 1
+    seed: Natural = 0
+    # A run folder or model file to fine-tune. Its `model` section replaces this config's.
+    start_from: str = ""
+
+    # Second Chance Assignment: track queries without an ID may win left-over objects.
+    second_chance: bool = True
+    # Track Query Dropout: auxiliary query groups that lose tracks at random; 0 turns the rule off.
+    dropout_groups: Annotated[int, Meta(ge=0, le=16)] = 2
+    # False gives the plain detection loss: every layer is matched freely, whatever IDs the queries hold.
+    follow_ids: bool = True
+
+    # "muon" orthogonalises the updates of hidden weight matrices, and leaves the rest to AdamW.
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    # The peak of the one-cycle schedule.
+    learning_rate: Annotated[float, Meta(gt=0, le=1e6)] = 3e-3
+    # Multiply `learning_rate` by the frames in a step, over all processes.
+    rate_per_frame: bool = False
+    # The share of the steps in which the rate rises.
+    warmup: Annotated[float, Meta(gt=0, lt=1)] = 0.1
+    weight_decay: Weight = 0.01
+    # Gradients are scaled down to at most this norm.
+    clip_norm: Annotated[float, Meta(gt=0)] = 25.0
+    # "auto" is bf16 on hardware that has it, else float32. Boxes, costs and losses are always float32.
+    precision: Literal["auto", "float32", "bf16"] = "auto"
+
+    # Validations, evenly spaced; the last one ends the run.
+    validations: Positive = 4
+    # Seconds between checkpoints.
+    checkpoint_seconds: Annotated[float, Meta(ge=0)] = 60.0
+
+
+class LossSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    # Weights of the focal class loss and the L1 box loss. The matching cost uses the same two.
+    classes: Weight = 2.0
+    boxes: Weight = 0.25
+    # Weight of the heatmap's focal loss, where anchors come from a heatmap.
+    heatmap: Weight = 1.0
+    # Matched queries below this confidence get no box loss.
+    min_box_confidence: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    # Groups of noisy copies of the labels, shared evenly among the query groups; 0 turns denoising off.
+    denoising_groups: Annotated[int, Meta(ge=0, le=64)] = 0
+    # How many of those are carried into the next frame with their IDs.
+    carried_denoising_groups: Natural = 0
+    # Boxes copied into each group, once as a positive and once as a negative.
+    denoising_boxes: Annotated[int, Meta(ge=1, le=512)] = 32
+
+    def __post_init__(self) -> None:
+        if self.carried_denoising_groups > self.denoising_groups > 0:
+            raise ValueError("carried_denoising_groups cannot exceed denoising_groups")
