@@ -7,6 +7,11 @@ namespace {
 
 constexpr int kWide = kLanes<int32_t>;
 
+template <class T>
+auto* bits_of(Array array, int64_t rows, int64_t channels) {
+  return reinterpret_cast<typename Ordered<T>::Bits*>(array.data<T>({rows, channels}));
+}
+
 template <int Lanes, class Bits>
 Vec<int32_t, Lanes> load_widened(const Bits* from) {
   Vec<Bits, Lanes> bits;
@@ -68,8 +73,8 @@ void voxel_max(Array features_, Array order, Array point_voxel, Array starts, Ar
   int32_t* argmax = argmax_.data<int32_t>({voxels, channels});
   dispatch<float, Half, BFloat16>(features_, [&](auto zero) {
     using T = decltype(zero);
-    const auto* features = Ordered<T>::data(features_, groups.points, channels);
-    auto* maxima = Ordered<T>::data(maxima_, voxels, channels);
+    const auto* features = bits_of<T>(features_, groups.points, channels);
+    auto* maxima = bits_of<T>(maxima_, voxels, channels);
     constexpr int64_t kTile = 256;
     parallel_tasks(ceil_div(voxels, kTile), [&](int64_t tile) {
       for (int64_t voxel = tile * kTile; voxel < std::min((tile + 1) * kTile, voxels); ++voxel)
@@ -94,8 +99,8 @@ void voxel_max_backward(Array grad_, Array argmax_, Array point_voxel_, Array gr
   const int32_t* point_voxel = point_voxel_.data<int32_t>({points});
   dispatch<float, Half, BFloat16>(grad_, [&](auto zero) {
     using T = decltype(zero);
-    const auto* grad = Ordered<T>::data(grad_, voxels, channels);
-    auto* grad_features = Ordered<T>::data(grad_features_, points, channels);
+    const auto* grad = bits_of<T>(grad_, voxels, channels);
+    auto* grad_features = bits_of<T>(grad_features_, points, channels);
     prefer_huge_pages(grad_features, points * channels);
     parallel_for(points, 2048, [=](int64_t begin, int64_t end) {
       for (int64_t point = begin; point < end; ++point) {

@@ -134,7 +134,6 @@ int32_t keep_runs(const Cloud& cloud, const int32_t* edges, int32_t runs, int32_
   for (const int32_t *run = edges, *last = edges + runs, *end; run < last; run = end) {
     end = std::partition_point(run, last, [&](int32_t start) { return sample_at(start) == sample_at(*run); });
     const int32_t size = int32_t(end - run), full = voxel + std::min(size, max_voxels);
-    SCATR_CHECK(full <= groups.rows, "the outputs have too few rows");
     const auto write = [&](int32_t row, int32_t i) {
       groups.starts[row] = run[i];
       groups.counts[row] = std::min(run[i + 1] - run[i], max_points);
@@ -172,7 +171,7 @@ void voxel_group(Array points, Array batch_index, std::vector<float> metres, std
                  int32_t max_points, int32_t max_voxels, Array workspace, Array order, Array point_voxel, Array starts,
                  Array counts, Array totals_) {
   const Cloud cloud(points, batch_index, metres, shape);
-  const Groups groups(cloud.size, order, point_voxel, starts, counts);
+  const Groups groups(cloud, max_voxels, order, point_voxel, starts, counts);
   int32_t* totals = totals_.data<int32_t>({kTotals});
   Word* words = workspace.data<Word>({voxel_workspace_words(points, batch_index, metres, shape)});
   Word* spare = words + cloud.size + 1;

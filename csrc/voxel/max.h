@@ -25,10 +25,6 @@ struct Ordered {
   SCATR_HOST_DEVICE static I bits(I rank) {
     return rank < 0 ? -rank | ~kMagnitude : rank;
   }
-
-  static Bits* data(Array array, int64_t rows, int64_t channels) {
-    return reinterpret_cast<Bits*>(array.data<T>({rows, channels}));
-  }
 };
 
 }  // namespace

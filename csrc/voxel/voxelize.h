@@ -1,6 +1,7 @@
 // What the CPU and CUDA forms of voxelize share: the grid's arithmetic and the checked arguments.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "common/array.h"
@@ -82,6 +83,13 @@ struct Groups {
         counts(counts_.data<int32_t>({starts_.size(0)})),
         points(int32_t(size)),
         rows(int32_t(starts_.size(0))) {}
+
+  // To be filled: there is a row for each voxel that there could be.
+  Groups(const Cloud& cloud, int32_t max_voxels, Array order_, Array point_voxel_, Array starts_, Array counts_)
+      : Groups(cloud.size, order_, point_voxel_, starts_, counts_) {
+    const int64_t most = cloud.grid.batch_size * std::min<int64_t>(cloud.grid.cells_per_sample(), max_voxels);
+    starts_.check_shape({std::min<int64_t>(cloud.size, most)});
+  }
 };
 
 struct alignas(16) Coords {
