@@ -13,12 +13,18 @@ from scatr.data import open_dataset
 from scatr.data.overlap import collisions
 from scatr.data.sweeps import PointFormat, frame_points
 from scatr.geometry import boxes_to_sensor, boxes_to_world
+from scatr.sim import write_dataset
 from tests.data.streams import assert_same_sample, carried, in_box_frame, inside, stream_of
 
 PASTE = {"car": 3, "pedestrian": 2, "truck": 1}
 
 
-@pytest.fixture(scope="module", params=["generated"])
+@pytest.fixture(scope="module")
+def simulated(tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("simulated"), scenes=3, val_scenes=0, frames=7, sweeps=2)
+
+
+@pytest.fixture(scope="module", params=["simulated", "generated"])
 def donors(request):
     return open_dataset(request.getfixturevalue(request.param)).select(None)
 
