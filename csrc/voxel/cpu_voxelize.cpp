@@ -150,46 +150,9 @@ int32_t keep_runs(const Cloud& cloud, const int32_t* edges, int32_t runs, int32_
   return voxel;
 }
 
-void label_points(const Groups& groups, int32_t voxels) {
-  parallel_for(groups.points, 1 << 16, [&](int64_t begin, int64_t end) {
-    std::fill(groups.point_voxel + begin, groups.point_voxel + end, -1);
-  });
-  parallel_for(voxels, 4096, [groups](int64_t begin, int64_t end) {
-    for (int64_t voxel = begin; voxel < end; ++voxel) {
-      const int32_t* member = groups.order + groups.starts[voxel];
-      for (int32_t i = 0, count = groups.counts[voxel]; i < count; ++i) groups.point_voxel[member[i]] = int32_t(voxel);
-    }
-  });
-}
-
-int64_t voxel_workspace_words(Array points, Array batch_index, std::vector<float> metres, std::vector<int32_t> shape) {
-  return 2 * int64_t(Cloud(points, batch_index, metres, shape).size) + 1;
-}
-SCATR_EXPORT(voxel_workspace_words);
-
-void voxel_group(Array points, Array batch_index, std::vector<float> metres, std::vector<int32_t> shape,
-                 int32_t max_points, int32_t max_voxels, Array workspace, Array order, Array point_voxel, Array starts,
-                 Array counts, Array totals_) {
-  const Cloud cloud(points, batch_index, metres, shape);
-  const Groups groups(cloud, max_voxels, order, point_voxel, starts, counts);
-  int32_t* totals = totals_.data<int32_t>({kTotals});
-  Word* words = workspace.data<Word>({voxel_workspace_words(points, batch_index, metres, shape)});
-  Word* spare = words + cloud.size + 1;
-  prefer_huge_pages(words, workspace.numel());
-
-  const Buckets buckets = partition(cloud, words, spare);
-  const auto [edges, runs] = sort_into_runs(buckets, words, spare, groups.order, groups.point_voxel);
-  std::fill(groups.order + edges[runs], groups.order + cloud.size, -1);
-  totals[kVoxelCount] = keep_runs(cloud, edges, runs, max_points, max_voxels, groups, groups.point_voxel);
-  totals[kBadBatchIndex] = buckets.bad_batch_index;
-  label_points(groups, totals[kVoxelCount]);
-}
-SCATR_EXPORT(voxel_group);
-
-// Channels [first, first + Width) of voxels [begin, end).
+// Channels [first, first + Width) of voxels [begin, end). The first channels' turn also labels points and voxels.
 template <int Width>
-void average(const Cloud cloud, const Groups groups, int64_t begin, int64_t end, int first, float* features,
-             Coords* coords) {
+void average(const Cloud cloud, const Groups groups, const Means means, int64_t begin, int64_t end, int first) {
   constexpr int kAhead = 24;  // points; the gather is what this loop waits for
   for (int64_t voxel = begin; voxel < end; ++voxel) {
     const int32_t start = groups.starts[voxel], count = groups.counts[voxel];
@@ -198,35 +161,60 @@ void average(const Cloud cloud, const Groups groups, int64_t begin, int64_t end,
       __builtin_prefetch(cloud.point(groups.order[std::min(at + kAhead, cloud.size - 1)]));
       const float* point = cloud.point(groups.order[at]) + first;
       for (int c = 0; c < Width; ++c) sum[c] += point[c];
+      groups.point_voxel[groups.order[at]] = int32_t(voxel);
     }
-    for (int c = 0; c < Width; ++c) features[voxel * cloud.channels + first + c] = mean_of(sum[c], count);
-    if (first == 0) coords[voxel] = coords_of(cloud, groups.order[start]);
+    for (int c = 0; c < Width; ++c) means.features[voxel * cloud.channels + first + c] = mean_of(sum[c], count);
+    if (first == 0) means.coords[voxel] = coords_of(cloud, groups.order[start]);
   }
 }
 
-void voxel_mean(Array points, Array batch_index, std::vector<float> metres, std::vector<int32_t> shape, Array order,
-                Array point_voxel, Array starts, Array counts, Array totals, Array features_, Array coords_) {
-  const Cloud cloud(points, batch_index, metres, shape);
-  const Groups groups(cloud.size, order, point_voxel, starts, counts);
-  float* features = features_.data<float>({groups.rows, cloud.channels});
-  Coords* coords = reinterpret_cast<Coords*>(coords_.data<int32_t>({groups.rows, 4}));
-  const int32_t voxels = std::min(totals.data<int32_t>({kTotals})[kVoxelCount], groups.rows);
-
+void average_voxels(const Cloud& cloud, const Groups& groups, const Means& means, int64_t voxels) {
+  parallel_for(groups.points, 1 << 16, [&](int64_t begin, int64_t end) {
+    std::fill(groups.point_voxel + begin, groups.point_voxel + end, -1);
+  });
   constexpr decltype(&average<1>) by_width[] = {average<1>, average<2>, average<3>, average<4>,
                                                 average<5>, average<6>, average<7>, average<8>};
   constexpr int64_t kTile = 2048;
-  parallel_tasks(ceil_div(int64_t{voxels}, kTile), [&](int64_t tile) {
+  parallel_tasks(ceil_div(voxels, kTile), [&](int64_t tile) {
+    const int64_t begin = tile * kTile, end = std::min(begin + kTile, voxels);
     for (int first = 0; first < cloud.channels; first += 8)
-      by_width[std::min(cloud.channels - first, 8) - 1](
-          cloud, groups, tile * kTile, std::min<int64_t>((tile + 1) * kTile, voxels), first, features, coords);
+      by_width[std::min(cloud.channels - first, 8) - 1](cloud, groups, means, begin, end, first);
   });
-  const int64_t padding = groups.rows - voxels;
-  std::fill_n(features + int64_t(voxels) * cloud.channels, padding * cloud.channels, 0.f);
-  std::fill_n(coords + voxels, padding, Coords{-1, -1, -1, -1});
-  std::fill_n(groups.starts + voxels, padding, 0);
-  std::fill_n(groups.counts + voxels, padding, 0);
 }
-SCATR_EXPORT(voxel_mean);
+
+void fill_spare_rows(const Cloud& cloud, const Groups& groups, const Means& means, int64_t voxels) {
+  const int64_t spare = groups.rows - voxels;
+  std::fill_n(means.features + voxels * cloud.channels, spare * cloud.channels, 0.f);
+  std::fill_n(means.coords + voxels, spare, Coords{});
+  std::fill_n(groups.starts + voxels, spare, 0);
+  std::fill_n(groups.counts + voxels, spare, 0);
+}
+
+int64_t voxel_workspace_words(Array points, Array batch_index, std::vector<float> metres, std::vector<int32_t> shape) {
+  return 2 * int64_t(Cloud(points, batch_index, metres, shape).size) + 1;
+}
+SCATR_EXPORT(voxel_workspace_words);
+
+void voxelize(Array points, Array batch_index, std::vector<float> metres, std::vector<int32_t> shape,
+              int32_t max_points, int32_t max_voxels, bool padded, Array workspace, Array features, Array coords,
+              Array point_voxel, Array counts, Array order, Array starts, Array totals_) {
+  const Cloud cloud(points, batch_index, metres, shape);
+  const Groups groups(cloud.size, order, point_voxel, starts, counts);
+  const Means means(cloud, groups, max_voxels, features, coords);
+  int32_t* totals = totals_.data<int32_t>({kTotals});
+  Word* words = workspace.data<Word>({voxel_workspace_words(points, batch_index, metres, shape)});
+  Word* spare = words + cloud.size + 1;
+  prefer_huge_pages(words, workspace.numel());
+
+  const Buckets buckets = partition(cloud, words, spare);
+  const auto [edges, runs] = sort_into_runs(buckets, words, spare, groups.order, groups.point_voxel);
+  std::fill(groups.order + edges[runs], groups.order + cloud.size, -1);
+  const int32_t voxels = keep_runs(cloud, edges, runs, max_points, max_voxels, groups, groups.point_voxel);
+  average_voxels(cloud, groups, means, voxels);
+  if (padded) fill_spare_rows(cloud, groups, means, voxels);
+  totals[kVoxelCount] = voxels, totals[kBadBatchIndex] = buckets.bad_batch_index;
+}
+SCATR_EXPORT(voxelize);
 
 }  // namespace
 }  // namespace scatr

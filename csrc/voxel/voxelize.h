@@ -83,17 +83,23 @@ struct Groups {
         counts(counts_.data<int32_t>({starts_.size(0)})),
         points(int32_t(size)),
         rows(int32_t(starts_.size(0))) {}
-
-  // To be filled: there is a row for each voxel that there could be.
-  Groups(const Cloud& cloud, int32_t max_voxels, Array order_, Array point_voxel_, Array starts_, Array counts_)
-      : Groups(cloud.size, order_, point_voxel_, starts_, counts_) {
-    const int64_t most = cloud.grid.batch_size * std::min<int64_t>(cloud.grid.cells_per_sample(), max_voxels);
-    starts_.check_shape({std::min<int64_t>(cloud.size, most)});
-  }
 };
 
 struct alignas(16) Coords {
-  int32_t batch, z, y, x;
+  int32_t batch = -1, z = -1, y = -1, x = -1;  // as in a spare row
+};
+
+// Like the groups that voxelize fills, these have a row for each voxel that there could be.
+struct Means {
+  float* features;  // [V, F]
+  Coords* coords;   // [V]
+
+  Means(const Cloud& cloud, const Groups& groups, int32_t max_voxels, Array features_, Array coords_)
+      : features(features_.data<float>({groups.rows, cloud.channels})),
+        coords(reinterpret_cast<Coords*>(coords_.data<int32_t>({groups.rows, 4}))) {
+    const int64_t most = cloud.grid.batch_size * std::min<int64_t>(cloud.grid.cells_per_sample(), max_voxels);
+    SCATR_CHECK(groups.rows == std::min<int64_t>(cloud.size, most), "the outputs have the wrong number of rows");
+  }
 };
 
 // A voxel's coordinates come from one of its points, which is cheaper than dividing its key.

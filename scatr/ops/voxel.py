@@ -73,22 +73,19 @@ def _run(
     metres = [float(value) for value in (*voxel_size, *point_range)]
     caps = cap("max_points", max_points), cap("max_voxels", max_voxels)
     run = _voxelize_op if is_tensor else _voxelize
-    features, coords, point_voxel, counts, order, starts, totals = run(
-        points, batch_index, metres, [batch_size, *grid], *caps, padded
-    )
-    return Voxels(features, coords, point_voxel, counts, order, starts, grid, batch_size), totals
+    *arrays, totals = run(points, batch_index, metres, [batch_size, *grid], *caps, padded)
+    return Voxels._make([*arrays, grid, batch_size]), totals
 
 
 def _most_voxels(points: Array, shape: list[int], max_voxels: int) -> int:
     return torch.sym_min(points.shape[0], shape[0] * min(math.prod(shape[1:]), max_voxels))
 
 
-def _integers(like: Array, *sizes: int) -> list[Array]:
-    return [_native.empty(like, (size,), "int32") for size in sizes]
-
-
-def _empty_means(points: Array, rows: int) -> tuple[Array, Array]:
-    return _native.empty(points, (rows, points.shape[1])), _native.empty(points, (rows, 4), "int32")
+def _empty_outputs(points: Array, rows: int) -> tuple[Array, ...]:
+    """The arrays of `Voxels`, then the totals: the number of voxels, and whether a batch index was bad."""
+    size, channels = points.shape
+    shapes = (rows, 4), (size,), (rows,), (size,), (rows,), (2,)
+    return _native.empty(points, (rows, channels)), *(_native.empty(points, s, "int32") for s in shapes)
 
 
 def _voxelize(
@@ -101,21 +98,16 @@ def _voxelize(
     padded: bool,
 ) -> tuple[Array, ...]:
     cloud = _native.contiguous(points), _native.contiguous(batch_index), metres, shape
-    size, rows = points.shape[0], _most_voxels(points, shape, max_voxels)
-    order, point_voxel, starts, counts, totals = _integers(points, size, size, rows, rows, 2)
+    outputs = _empty_outputs(points, _most_voxels(points, shape, max_voxels))
     workspace = _native.empty(points, (_native.call("voxel_workspace_words", *cloud),), "int64")
-    _native.call(
-        "voxel_group", *cloud, max_points, max_voxels, workspace, order, point_voxel, starts, counts, totals
-    )
-    del workspace  # the means can take its memory
-    if not padded:
-        rows, bad_batch_index = totals.tolist()
-        if bad_batch_index:
-            raise ScatrError(f"batch_index must be from 0 to {shape[0] - 1}, as batch_size is {shape[0]}")
-        starts, counts = starts[:rows], counts[:rows]
-    features, coords = _empty_means(points, rows)
-    _native.call("voxel_mean", *cloud, order, point_voxel, starts, counts, totals, features, coords)
-    return features, coords, point_voxel, counts, order, starts, totals
+    _native.call("voxelize", *cloud, max_points, max_voxels, padded, workspace, *outputs)
+    if padded:
+        return outputs
+    features, coords, point_voxel, counts, order, starts, totals = outputs
+    rows, bad_batch_index = totals.tolist()
+    if bad_batch_index:
+        raise ScatrError(f"batch_index must be from 0 to {shape[0] - 1}, as batch_size is {shape[0]}")
+    return features[:rows], coords[:rows], point_voxel, counts[:rows], order, starts[:rows], totals
 
 
 def _fake_voxelize(
@@ -127,11 +119,10 @@ def _fake_voxelize(
     max_voxels: int,
     padded: bool,
 ) -> tuple[Tensor, ...]:
-    size = points.shape[0]
     rows: Any = (
         _most_voxels(points, shape, max_voxels) if padded else torch.library.get_ctx().new_dynamic_size()
     )
-    return *_empty_means(points, rows), *_integers(points, size, rows, size, rows, 2)
+    return _empty_outputs(points, rows)
 
 
 def _save_groups(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -1,9 +1,9 @@
-// Groups points by voxel on a GPU, with no hash table and no global sort. Each occupied cell sets one bit, and
+// Voxelize on a GPU, with no hash table and no global sort. Each occupied cell sets one bit, and
 // its rank among the set bits numbers it in sorted order. Atomics only count and hand out provisional places,
-// which the last kernel puts into input order, so the result does not depend on their timing.
+// which sort_runs puts into input order, so the result does not depend on their timing.
 // A "run" is the points of one occupied cell, before the caps.
 #include "common/scan.h"
-#include "voxel/voxelize.h"
+#include "voxel/reduce.h"
 
 namespace scatr {
 namespace {
@@ -229,16 +229,33 @@ __global__ void __launch_bounds__(kThreads) sort_runs(Workspace work, Groups gro
   if (leading.size > kThreads && first - leading.start < kThreads) sort_long_run(leading, groups, max_points);
 }
 
+struct Mean {
+  using State = double;
+  Cloud cloud;
+  Means means;
+
+  __device__ State identity() const { return 0; }
+  __device__ float load(int32_t point, int channel) const { return cloud.point(point)[channel]; }
+  __device__ void add(State& sum, float value, int32_t) const { sum += value; }
+  __device__ void merge(State& sum, State other) const { sum += other; }
+  __device__ void finish(int64_t voxel, int channel, State sum, const int32_t* members, int32_t count) const {
+    means.features[voxel * cloud.channels + channel] = count ? mean_of(sum, count) : 0;
+    if (channel == 0) means.coords[voxel] = count ? coords_of(cloud, members[0]) : Coords{};
+  }
+};
+
 int64_t voxel_workspace_words(Array points, Array batch_index, std::vector<float> metres, std::vector<int32_t> shape) {
   return Workspace(Cloud(points, batch_index, metres, shape), nullptr).bytes / sizeof(int64_t);
 }
 SCATR_EXPORT(voxel_workspace_words);
 
-void voxel_group(Array points, Array batch_index, std::vector<float> metres, std::vector<int32_t> shape,
-                 int32_t max_points, int32_t max_voxels, Array workspace, Array order, Array point_voxel, Array starts,
-                 Array counts, Array totals) {
+// The spare rows are always filled: the reduction needs their counts.
+void voxelize(Array points, Array batch_index, std::vector<float> metres, std::vector<int32_t> shape,
+              int32_t max_points, int32_t max_voxels, bool /*padded*/, Array workspace, Array features, Array coords,
+              Array point_voxel, Array counts, Array order, Array starts, Array totals) {
   const Cloud cloud(points, batch_index, metres, shape);
-  const Groups groups(cloud, max_voxels, order, point_voxel, starts, counts);
+  const Groups groups(cloud.size, order, point_voxel, starts, counts);
+  const Means means(cloud, groups, max_voxels, features, coords);
   const Workspace work(cloud, workspace.data<int64_t>({voxel_workspace_words(points, batch_index, metres, shape)}));
   const bool voxels_capped = max_voxels < cloud.size && uint64_t(max_voxels) < cloud.grid.cells_per_sample();
   const unsigned blocks = cloud.size / kThreads + 1;
@@ -253,8 +270,9 @@ void voxel_group(Array points, Array batch_index, std::vector<float> metres, std
                  work.scan, work.sums);
   launch(place_points, blocks, kThreads, 0, work, groups, totals.data<int32_t>({kTotals}));
   launch(sort_runs, blocks, kThreads, 0, work, groups, max_points);
+  launch_reduction(Mean{cloud, means}, groups, cloud.channels);
 }
-SCATR_EXPORT(voxel_group);
+SCATR_EXPORT(voxelize);
 
 }  // namespace
 }  // namespace scatr
