@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install -qq --disable-pip-version-check
 
 .PHONY: build test demo bench lint gpu-pack gpu-check
 
@@ -26,9 +26,9 @@ lint: .venv/ready
 gpu-pack: .venv/ready
 	$(BIN)/python -m tools.gpu_pack $(ARGS)
 
-# For a machine that is offline, so it uses that machine's own Python and what gpu-pack gathered.
+# For a machine that is offline, so it installs nothing but the pack: without .venv, it uses $(PYTHON) as it is.
 gpu-check:
-	$(PYTHON) -m tools.gpu_check $(ARGS)
+	$(shell test -x $(BIN)/python && echo $(BIN)/python || echo $(PYTHON)) -m tools.gpu_check $(ARGS)
 
 .venv/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

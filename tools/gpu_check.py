@@ -30,7 +30,10 @@ def gpu_architecture() -> str | None:
 
 
 def install(kind: str, scratch: Path, required: bool) -> list[Stage]:
-    """Install one folder of the pack, if it is there, without touching the machine's own packages."""
+    """Install one folder of the pack, if it is there, without touching the machine's own packages.
+
+    A rehearsal does not require it, as the pack may be for another Python.
+    """
     files = sorted((PACK / kind).glob("*"))
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation"]
     command = [*pip, "--no-cache-dir", f"--target={scratch / kind}", *map(str, files)]
@@ -71,7 +74,7 @@ def plan(on_gpu: bool, scratch: Path, out: Path) -> list[tuple[float, list[Stage
     packed = (PACK / "data").is_dir() and not os.environ.get("SCATR_TEST_DATA")
     sweeps = {"SCATR_TEST_DATA": str(PACK / "data")} if packed else {}
     return [
-        (120, [build, *install("wheels", scratch, required=True)]),
+        (120, [build, *install("wheels", scratch, required=on_gpu)]),
         (150, [*checks, *install("sources", scratch, required=False)]),
         (LIMIT_S, [Stage("benchmarks", [*PYTEST, "bench", *selection, f"--report={out}"], sweeps)]),
     ]

@@ -1,0 +1,99 @@
+"""A small seeded case for each op, gradients included, to show that a build is right on a device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scatr import ops
+from scatr.ops import sparse, sparse_maps, sparse_twin
+from scatr.ops.assignment_torch import linear_assignment_twin
+
+VOXEL_SIZE, POINT_RANGE = (0.1, 0.125, 0.25), (0.0, 0.0, 0.0, 0.9, 1.0, 1.0)
+
+
+class _Inputs:
+    """The same random numbers for an op and its twin, on any device."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.generator = torch.Generator().manual_seed(0)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator).to(self.device)
+
+    def learned(self, *shape: int) -> Tensor:
+        return self.uniform(*shape).requires_grad_()
+
+    def voxels(self) -> Any:
+        return ops.voxelize_twin(self.uniform(300, 5), VOXEL_SIZE, POINT_RANGE)
+
+    def with_gradients(self, out: Tensor, *leaves: Tensor) -> list[Tensor]:
+        return [out, *torch.autograd.grad(out, leaves, self.uniform(*out.shape))]
+
+
+def _assignment(make: _Inputs, solve: Callable[..., Tensor]) -> list[Tensor]:
+    return [solve(make.uniform(3, 12, 20), make.uniform(3, 12) < 0.8, make.uniform(3, 20) < 0.8)]
+
+
+def _voxelize(make: _Inputs, voxelize: Callable[..., Any]) -> list[Tensor]:
+    voxels = voxelize(make.uniform(1000, 5), VOXEL_SIZE, POINT_RANGE, max_points=4)
+    return [voxels.features, voxels.coords, voxels.point_voxel]
+
+
+def _voxel_max(make: _Inputs, voxel_max: Callable[..., Tensor]) -> list[Tensor]:
+    voxels = make.voxels()
+    features = make.learned(len(voxels.point_voxel), 20)
+    return make.with_gradients(voxel_max(features, voxels), features)
+
+
+def _to_bev(make: _Inputs, to_bev: Callable[..., Tensor]) -> list[Tensor]:
+    voxels = make.voxels()
+    features = make.learned(len(voxels.coords), 6)
+    return make.with_gradients(to_bev(features, voxels.coords, 1, voxels.grid), features)
+
+
+def _attention(make: _Inputs, attend: Callable[..., Tensor]) -> list[Tensor]:
+    value, weights = make.learned(2, 47, 4, 32), make.learned(2, 9, 4, 2, 3)
+    locations = make.learned(2, 9, 4, 2, 3, 2)
+    return make.with_gradients(attend(value, [(5, 7), (3, 4)], locations, weights), value, locations, weights)
+
+
+def _sparse_conv(make: _Inputs, functions: Sequence[Callable[..., Any]]) -> list[Tensor]:
+    (submanifold_map, strided_maps, convolve), voxels = functions, make.voxels()
+    halving = sparse_maps.Window((3, 3, 3), (2, 2, 2), (1, 1, 1))
+    features, weight = make.learned(len(voxels.coords), 16), make.learned(16, 3, 3, 3, 16)
+    out = features
+    for neighbours in (
+        submanifold_map(voxels.coords),
+        *strided_maps(voxels.coords, 1, voxels.grid, [halving]),
+    ):
+        out = convolve(out, weight, neighbours)
+    return make.with_gradients(out, features, weight)
+
+
+# Each op's case, then what to run it with: the kernels, and the twin.
+CHECKS: dict[str, tuple[Callable[[_Inputs, Any], list[Tensor]], Any, Any]] = {
+    "linear_assignment": (_assignment, ops.linear_assignment, linear_assignment_twin),
+    "voxelize": (_voxelize, ops.voxelize, ops.voxelize_twin),
+    "voxel_max": (_voxel_max, ops.voxel_max, ops.voxel_max_twin),
+    "to_bev": (_to_bev, ops.to_bev, ops.to_bev_twin),
+    "deformable_attention": (_attention, ops.deformable_attention, ops.deformable_attention_twin),
+    "sparse_conv": (
+        _sparse_conv,
+        (sparse_maps.submanifold_map, sparse_maps.strided_maps, sparse.sparse_conv),
+        (sparse_twin.submanifold_map_twin, sparse_twin.strided_maps_twin, sparse_twin.sparse_conv_twin),
+    ),
+}
+
+
+def problem_with(op: str, device: str) -> str | None:
+    """One line on how the op on `device` differs from its twin on the CPU, or None if it does not."""
+    case, kernels, twin = CHECKS[op]
+    try:
+        actual, expected = case(_Inputs(device), kernels), case(_Inputs("cpu"), twin)
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3, check_device=False)
+    except Exception as error:  # whatever is wrong, the other ops are still worth testing
+        return " ".join(str(error).split()) or type(error).__name__
+    return None
