@@ -3,12 +3,10 @@
 #pragma once
 
 #include "common/array.h"
+#include "sparse/sizes.h"
 
 namespace scatr {
 namespace {
-
-constexpr int kChannelMultiple = 16;  // Python pads the channels
-constexpr int kMaxTaps = 27;
 
 template <class T>
 struct Gather {

@@ -4,26 +4,52 @@
 namespace scatr {
 namespace {
 
-void check_sorted(const Coord* coords, int count) {
-  for (int i = 1; i < count; ++i)
-    SCATR_CHECK(coords[i - 1].key() < coords[i].key(), "voxels must be distinct and sorted by (batch, y, x, z)");
+constexpr int kLookAhead = 8;
+
+// The voxels' keys, then kLookAhead that are above any other.
+std::vector<int64_t> sorted_keys(const Coord* coords, int count) {
+  std::vector<int64_t> keys(count + kLookAhead, INT64_MAX);
+  for (int i = 0; i < count; ++i) {
+    keys[i] = coords[i].key();
+    SCATR_CHECK(i == 0 || keys[i - 1] < keys[i], "voxels must be distinct and sorted by (batch, y, x, z)");
+  }
+  return keys;
+}
+
+// The first key from `at` on that is not below `key`. Counting, in place of a branch for each, is predictable.
+inline int advance(const int64_t* keys, int at, int64_t key) {
+  while (keys[at + kLookAhead - 1] < key) at += kLookAhead;
+#ifdef __AVX512F__
+  return at + __builtin_popcount(_mm512_cmplt_epi64_mask(_mm512_loadu_si512(keys + at), _mm512_set1_epi64(key)));
+#else
+  for (int step = kLookAhead / 2; step; step /= 2) at += step * (keys[at + step - 1] < key);
+  return at;
+#endif
 }
 
 // Inputs and outputs are both sorted, so each column of the window is a merge of the two lists.
+// The merges go side by side, since each step of one waits for the step before.
+void merge(const NeighbourSearch search, const int64_t* keys, int begin, int end) {
+  int64_t offsets[kMaxTaps];
+  int cursors[kMaxTaps];
+  for (int column = 0; column < search.window.columns(); ++column) {
+    offsets[column] = search.column_offset(column);
+    cursors[column] = search.first_input_from(search.corner_key(begin) + offsets[column]);
+  }
+  for (int output = begin; output < end; ++output) {
+    const int64_t corner = search.corner_key(output);
+    for (int column = 0; column < search.window.columns(); ++column) {
+      const int64_t key = corner + offsets[column];
+      cursors[column] = advance(keys, cursors[column], key);
+      search.fill_column(output, column, key, cursors[column], [keys](int input) { return keys[input]; });
+    }
+  }
+}
+
 void sparse_neighbours(Array inputs, Array outputs, std::vector<int> window, Array neighbours) {
   const NeighbourSearch search(inputs, outputs, window, neighbours);
-  check_sorted(search.inputs, search.input_count);
-  parallel_for(search.output_count, 2048, [search](int64_t begin, int64_t end) {
-    for (int column = 0; column < search.window.columns(); ++column) {
-      const int tap_y = column / search.window.x.kernel, tap_x = column % search.window.x.kernel;
-      int input = search.first_input_from(search.lowest_key(begin, tap_y, tap_x));
-      for (int output = begin; output < end; ++output) {
-        const int64_t key = search.lowest_key(output, tap_y, tap_x);
-        while (input < search.input_count && search.inputs[input].key() < key) ++input;
-        search.fill_column(output, column, key, input);
-      }
-    }
-  });
+  const std::vector<int64_t> keys = sorted_keys(search.inputs, search.input_count);
+  parallel_for(search.output_count, 2048, [&](int64_t begin, int64_t end) { merge(search, keys.data(), begin, end); });
 }
 SCATR_EXPORT(sparse_neighbours);
 

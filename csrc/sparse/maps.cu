@@ -13,8 +13,9 @@ __global__ void neighbours_kernel(const NeighbourSearch search) {
   const int64_t output = global_thread_index();
   if (output >= search.output_count) return;
   const int column = blockIdx.y;
-  const int64_t key = search.lowest_key(output, column / search.window.x.kernel, column % search.window.x.kernel);
-  search.fill_column(output, column, key, search.first_input_from(key));
+  const int64_t key = search.corner_key(output) + search.column_offset(column);
+  search.fill_column(output, column, key, search.first_input_from(key),
+                     [&](int input) { return input < search.input_count ? search.inputs[input].key() : INT64_MAX; });
 }
 
 void sparse_neighbours(Array inputs, Array outputs, std::vector<int> window, Array neighbours) {

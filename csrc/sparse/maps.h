@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/array.h"
+#include "sparse/sizes.h"
 
 namespace scatr {
 namespace {
@@ -21,7 +22,7 @@ inline Coord* coords_of(const Array& array) { return reinterpret_cast<Coord*>(ar
 struct WindowAxis {
   int kernel, stride, padding;
 
-  SCATR_HOST_DEVICE int input(int output, int tap) const { return output * stride - padding + tap; }
+  SCATR_HOST_DEVICE int first_input(int output) const { return output * stride - padding; }
 
   // The outputs that read `input` are those from `first_output` up to, but without, `end_output`.
   SCATR_HOST_DEVICE int first_output(int input) const {
@@ -40,6 +41,7 @@ struct Window {
   explicit Window(const std::vector<int>& n) {
     SCATR_CHECK(n.size() == 9, "a window is 9 numbers");
     z = {n[0], n[3], n[6]}, y = {n[1], n[4], n[7]}, x = {n[2], n[5], n[8]};
+    SCATR_CHECK(z.kernel > 0 && z.kernel * columns() <= kMaxTaps, "a kernel has from 1 to %d taps", kMaxTaps);
   }
   SCATR_HOST_DEVICE int columns() const { return y.kernel * x.kernel; }
 };
@@ -55,10 +57,13 @@ struct NeighbourSearch {
       : inputs(coords_of(in)), outputs(coords_of(out)), input_count(in.size(0)), output_count(out.size(0)),
         window(numbers), neighbours(map.data<int32_t>({window.z.kernel * window.columns(), output_count})) {}
 
-  // The key of the lowest cell in column (tap_y, tap_x) of an output's window. It never falls as `output` rises.
-  SCATR_HOST_DEVICE int64_t lowest_key(int output, int tap_y, int tap_x) const {
+  // The lowest cell in a column of an output's window has the key `corner_key + column_offset`.
+  SCATR_HOST_DEVICE int64_t corner_key(int output) const {
     const Coord at = outputs[output];
-    return Coord{at.batch, window.z.input(at.z, 0), window.y.input(at.y, tap_y), window.x.input(at.x, tap_x)}.key();
+    return Coord{at.batch, window.z.first_input(at.z), window.y.first_input(at.y), window.x.first_input(at.x)}.key();
+  }
+  SCATR_HOST_DEVICE int64_t column_offset(int column) const {
+    return Coord{0, 0, column / window.x.kernel, column % window.x.kernel}.key();
   }
 
   SCATR_HOST_DEVICE int first_input_from(int64_t key) const {
@@ -71,11 +76,12 @@ struct NeighbourSearch {
     return low;
   }
 
-  // `input` is `first_input_from(key)`, and `key` the column's lowest.
-  SCATR_HOST_DEVICE void fill_column(int output, int column, int64_t key, int input) const {
+  // `key` is the column's lowest and `input` is `first_input_from(key)`. `key_of(input_count)` must match nothing.
+  template <class KeyOf>
+  SCATR_HOST_DEVICE void fill_column(int output, int column, int64_t key, int input, KeyOf key_of) const {
     for (int tap_z = 0; tap_z < window.z.kernel; ++tap_z) {
-      const bool found = input < input_count && inputs[input].key() == key + tap_z;
-      neighbours[int64_t(tap_z * window.columns() + column) * output_count + output] = found ? input : -1;
+      const int found = key_of(input) == key + tap_z;
+      neighbours[int64_t(tap_z * window.columns() + column) * output_count + output] = input | (found - 1);  // or -1
       input += found;
     }
   }

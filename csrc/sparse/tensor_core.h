@@ -95,9 +95,12 @@ __device__ __forceinline__ void add_product(Sums (&sums)[2], const Operand& left
   for (int half = 0; half < 2; ++half) {
     if constexpr (std::is_same_v<T, float>) {
       const SplitOperand a(left), b(right);
-      mma<T>(sums[half], a.low, b.high, half);
-      mma<T>(sums[half], a.high, b.low, half);
-      mma<T>(sums[half], a.high, b.high, half);
+      Sums product = {};  // Tensor cores round sums towards zero, which would bias a long one.
+      mma<T>(product, a.low, b.high, half);
+      mma<T>(product, a.high, b.low, half);
+      mma<T>(product, a.high, b.high, half);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[half].values[i] += product.values[i];
     } else {
       mma<T>(sums[half], left, right, half);
     }

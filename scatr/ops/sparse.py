@@ -18,7 +18,8 @@ from scatr.ops._library import register
 from scatr.ops.sparse_maps import NeighbourMap, transposed
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_CHANNEL_MULTIPLE = 16  # kChannelMultiple in csrc/sparse/conv.h
+_CHANNEL_MULTIPLE = 16  # kChannelMultiple in csrc/sparse/sizes.h
+_SPLIT_OUTPUTS, _MOST_PARTIAL_SUMS = 1024, 2**22
 
 
 def sparse_conv(features: Tensor, weight: Tensor, neighbours: NeighbourMap) -> Tensor:
@@ -111,10 +112,8 @@ def _weight_gradient(features: Tensor, grad_out: Tensor, inputs: Tensor) -> Tens
     left, right = _padded(features, dtype), _padded(grad_out, dtype)
     shape = right.shape[1], taps, left.shape[1]
     # The outputs are summed in splits. Their number depends on shapes alone, so the bits do too.
-    most_sums = 2**22 if features.is_cuda else 2**20
-    partial = left.new_empty(
-        max(1, min(outputs // 1024, most_sums // math.prod(shape))), *shape, dtype=torch.float32
-    )
+    splits = max(1, min(outputs // _SPLIT_OUTPUTS, _MOST_PARTIAL_SUMS // math.prod(shape)))
+    partial = left.new_empty(splits, *shape, dtype=torch.float32)
     _native.call("sparse_conv_weight_gradient", left, inputs.contiguous(), right, partial)
     total = partial[0, : grad_out.shape[1], :, : features.shape[1]]
     return _empty_weight(features, grad_out, inputs).copy_(total)
