@@ -18,6 +18,7 @@ struct Gather {
       : outputs(map.size(1)), taps(map.size(0)), in_channels(input.size(1)), out_channels(channels),
         features(input.data<T>({kAny, kAny})), neighbours(map.data<int32_t>({taps, outputs})) {
     SCATR_CHECK(taps <= kMaxTaps, "a kernel has at most %d taps, not %d", kMaxTaps, taps);
+    SCATR_CHECK(in_channels > 0 && out_channels > 0, "a convolution needs at least one channel");
     SCATR_CHECK(in_channels % kChannelMultiple == 0 && out_channels % kChannelMultiple == 0,
                 "channels must be padded to a multiple of %d", kChannelMultiple);
   }

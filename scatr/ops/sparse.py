@@ -19,7 +19,7 @@ from scatr.ops.sparse_maps import NeighbourMap, transposed
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CHANNEL_MULTIPLE = 16  # kChannelMultiple in csrc/sparse/sizes.h
-_SPLIT_OUTPUTS, _MOST_PARTIAL_SUMS = 1024, 2**22
+_MOST_PARTIAL_SUMS = 2**22
 
 
 def sparse_conv(features: Tensor, weight: Tensor, neighbours: NeighbourMap) -> Tensor:
@@ -112,7 +112,8 @@ def _weight_gradient(features: Tensor, grad_out: Tensor, inputs: Tensor) -> Tens
     left, right = _padded(features, dtype), _padded(grad_out, dtype)
     shape = right.shape[1], taps, left.shape[1]
     # The outputs are summed in splits. Their number depends on shapes alone, so the bits do too.
-    splits = max(1, min(outputs // _SPLIT_OUTPUTS, _MOST_PARTIAL_SUMS // math.prod(shape)))
+    least_outputs = 1024 if _native.uses_cuda_kernels(features) else 4096
+    splits = max(1, min(outputs // least_outputs, _MOST_PARTIAL_SUMS // math.prod(shape)))
     partial = left.new_empty(splits, *shape, dtype=torch.float32)
     _native.call("sparse_conv_weight_gradient", left, inputs.contiguous(), right, partial)
     total = partial[0, : grad_out.shape[1], :, : features.shape[1]]

@@ -96,7 +96,8 @@ def test_every_dtype_and_tile_width(backend, dtype, channels):
 
 
 def test_weight_gradient_in_several_splits(backend):
-    check_against_dense(backend.device, RECIPE["z alone"], 3500, (3, 4), torch.float16, grid=(9, 20, 21))
+    count = 3000 if backend.name == "emulated" else 20_000
+    check_against_dense(backend.device, RECIPE["z alone"], count, (3, 4), torch.float16, grid=(9, 50, 51))
 
 
 @pytest.mark.parametrize("channels", [(5, 16), (48, 112)], ids=str)
