@@ -9,7 +9,7 @@ from scatr.geometry import transform_points
 from scatr.sim.things import SIZES, Thing, boxes_at, speeds_at
 from scatr.sim.world import World
 
-LABEL_RANGE = 62.0  # m from the ego
+LABEL_RANGE = 64.0  # m from the ego
 GROUND_CLEARANCE = 0.03  # m under a box, so that it does not count the road's returns
 MOVING_SPEED = 0.3  # m/s
 
@@ -26,7 +26,7 @@ class LabelledTrack:
 
 
 class Labeller:
-    """As in nuScenes, a thing is labelled from its first sighting to its last, hidden or not in between."""
+    """A thing is labelled, hidden or not, from its first sighting until one keyframe after its last."""
 
     def __init__(self, world: World, ticks: np.ndarray) -> None:
         self._things, self._ticks = [thing for thing in world.things if thing.kind in SIZES], ticks
@@ -38,11 +38,14 @@ class Labeller:
 
     def observe(self, frame: int, points: np.ndarray, world_from_lidar: np.ndarray) -> None:
         """Count a keyframe's points [N, 5] in every box."""
-        xyz = transform_points(world_from_lidar, points[:, :3].astype(np.float64))
+        heights = points[:, :3] @ world_from_lidar[2, :3].astype(np.float32) + world_from_lidar[2, 3]
+        raised = np.flatnonzero((heights > GROUND_CLEARANCE / 2) & (points[:, 0] != 0))  # and not lost
+        xyz = transform_points(world_from_lidar, points.take(raised, axis=0)[:, :3].astype(np.float64))
         self._points[frame] = [len(rows) for rows in points_in_boxes(xyz, self._boxes[frame])]
 
     def tracks(self) -> list[LabelledTrack]:
         sighted = (self._points > 0) & (self._distances < LABEL_RANGE)
+        sighted[1:] |= sighted[:-1] & (self._distances[1:] < LABEL_RANGE)
         tracks = []
         for n in np.flatnonzero(sighted.any(axis=0)):
             first, last = np.flatnonzero(sighted[:, n])[[0, -1]]

@@ -13,7 +13,7 @@ MOUNT_TRANSLATION = np.array([0.943713, 0.0, 1.84023])  # in the ego frame: x fo
 MOUNT_ROTATION = np.array([0.70779551, -0.00649224, 0.01064621, -0.70630731])  # sensor x right, y forward
 REAR_AXLE = 1.3  # m behind the vehicle's centre
 
-RANGE_NOISE = 0.02  # m
+RANGE_NOISE = 0.015  # m
 MAX_RANGE = 105.0
 REACH = 48.0  # m, at which half the returns of intensity 1 are lost; it grows as intensity's fourth root
 RAYS = BEAMS * FIRINGS
@@ -33,8 +33,7 @@ def ego_poses(rng: Generator, world: World) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Lidar:
-    """It turns clockwise from its -x axis. Every firing gives a row, as in nuScenes; a lost one lies at
-    the sensor."""
+    """It turns clockwise from -x. As in nuScenes every firing gives a row; lost ones lie at the sensor."""
 
     def __init__(self, rng: Generator) -> None:
         azimuths = np.pi - 2 * np.pi * (np.arange(FIRINGS) + 0.5) / FIRINGS
@@ -43,7 +42,7 @@ class Lidar:
             level * np.cos(azimuths), level * np.sin(azimuths), np.sin(ELEVATIONS)[:, None]
         )
         self._directions = np.array(rays, np.float32)  # [3, beams, firings]
-        # Drawing fresh noise would cost as much as casting the rays, so a sweep reads these at random offsets.
+        # Fresh noise would cost more than casting the rays, so a sweep reads these at random offsets.
         self._uniform = rng.random(4 * RAYS, np.float32)
         self._normal = rng.standard_normal(4 * RAYS, np.float32)
 
@@ -67,7 +66,7 @@ class Lidar:
         ranges = hits.ranges + RANGE_NOISE * noise(self._normal)
         ranges += surfaces.depth.take(primitive) * noise(self._uniform) ** 2
         ranges *= returned
-        intensity *= (0.45 + 0.55 * facing) * np.exp(0.3 * noise(self._normal))
+        intensity *= (0.45 + 0.55 * facing) * np.exp(0.4 * noise(self._normal))
 
         points = np.empty((FIRINGS, BEAMS, 5), np.float32)
         for axis in range(3):

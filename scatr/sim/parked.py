@@ -11,18 +11,19 @@ from scatr.sim.things import Thing, draw_size
 def make_parked(rng: Generator, roadside: Roadside) -> list[Thing]:
     """Rare classes come first, to win their ground, and once near the ego, to be in most scenes' scores."""
     things = []
-    for kind, per_100_m in (("trailer", 0.12), ("bus", 0.1), ("truck", 0.5)):
-        near = roadside.spots(0, within=22, at_least=int(kind != "bus" or rng.random() < 0.5))
-        things += [_at_kerb(rng, roadside, spot, kind) for spot in near + roadside.spots(per_100_m)]
+    for kind in ("trailer", "truck", "bus") if rng.random() < 0.5 else ("trailer", "truck"):
+        choices = [_at_kerb(rng, roadside, spot, kind) for spot in roadside.spots(0, within=25, at_least=4)]
+        things += roadside.off_the_lanes(choices)[:1]
+    things += [_at_kerb(rng, roadside, spot, "truck") for spot in roadside.spots(0.15)]
     for kind in ("bicycle", "motorcycle"):
-        for spot in roadside.spots(0, within=15, at_least=1) + roadside.spots(0.25):
+        for spot in roadside.spots(0, within=15, at_least=1) + roadside.spots(0.12):
             things += _cycles(rng, spot, kind)
-    for spot in roadside.spots(0.55, within=35):
+    for spot in roadside.spots(0.5, within=35):
         things += _roadworks(rng, spot)
-    busy = rng.uniform(0.6, 1.4)
-    for spot in roadside.spots(1.1 * busy, at_least=1):
+    busy = rng.uniform(0.75, 1.25)
+    for spot in roadside.spots(0.75 * busy, at_least=1):
         things += _car_park(rng, spot)
-    for spot in roadside.spots(3.0 * busy):
+    for spot in roadside.spots(2.2 * busy):
         ahead = 0.0
         for _ in range(rng.integers(1, 6) if spot.street.parking else 1):
             things.append(_at_kerb(rng, roadside, spot, "car", ahead))
@@ -61,7 +62,7 @@ def _cycles(rng: Generator, spot: Spot, kind: str) -> list[Thing]:
     """One to three side by side, at one edge of the pavement."""
     out = spot.street.kerb + 0.6 if rng.random() < 0.5 else spot.street.verge + 0.8
     turn = either_sign(rng) * rng.uniform(0.9, 2.2)
-    count = rng.choice([1, 1, 2, 3])
+    count = rng.choice([1, 1, 1, 2, 3])
     return [
         spot.put(kind, draw_size(rng, kind), 1.4 * n, out, turn + rng.normal(0, 0.1 if count > 1 else 1.0))
         for n in range(count)

@@ -12,7 +12,7 @@ GROUP_SIZES = (1, 1, 1, 1, 1, 2, 2, 2, 3, 4)
 
 def make_walkers(rng: Generator, roadside: Roadside, tick_count: int) -> list[Thing]:
     times = np.arange(tick_count) * SWEEP_SECONDS
-    spots = roadside.spots(5.2 * rng.uniform(0.5, 1.6), within=50, at_least=3)
+    spots = roadside.spots(5.3 * rng.uniform(0.65, 1.35), within=50, at_least=3)
     return [person for spot in spots for person in _walking_group(rng, spot, times)]
 
 

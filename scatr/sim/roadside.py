@@ -39,7 +39,7 @@ class Roadside:
     def spots(self, per_100_m: float, within: float = 65, at_least: int = 0) -> list[Spot]:
         """Random spots, at the given mean density, on the streets that pass `within` metres of the ego."""
         street, step = np.nonzero(self._distance < within)
-        count = max(at_least, self.rng.poisson(per_100_m * len(step) / 50))
+        count = max(at_least, int(per_100_m * len(step) / 50 + self.rng.random()))
         return [
             Spot(
                 self.town.streets[street[n]], self._along[step[n]] + self.rng.random(), either_sign(self.rng)

@@ -18,7 +18,7 @@ FURNITURE = {
     "skip": (0.5, (4.0, 12.0), True, (3.0, 1.6, 1.1), (5.0, 2.1, 1.8)),
     "container": (0.3, (5.0, 18.0), True, (5.0, 2.3, 2.4), (12.0, 2.6, 3.0)),
     "shelter": (0.4, (3.5, 5.5), True, (3.5, 1.4, 2.3), (8.0, 2.0, 2.8)),
-    "tree": (9.0, (0.5, 20.0), False, (0.35, 0.35, 6.0), (0.8, 0.8, 13.0)),
+    "tree": (15.0, (0.5, 20.0), False, (0.35, 0.35, 6.0), (0.8, 0.8, 13.0)),
     "bush": (6.0, (3.5, 18.0), False, (0.8, 0.8, 0.6), (4.5, 2.2, 1.9)),
     "hedge": (1.0, (4.0, 9.0), True, (4.0, 0.7, 0.7), (16.0, 1.4, 1.6)),
     "fence": (1.2, (3.5, 9.0), True, (5.0, 0.08, 1.0), (20.0, 0.12, 2.2)),
@@ -38,7 +38,7 @@ def make_scenery(rng: Generator, roadside: Roadside) -> list[Thing]:
             out = spot.street.kerb + rng.uniform(*beyond_kerb)
             things.append(spot.put(kind, tuple(size), 0.0, out, 0.0 if parallel else rng.uniform(-3, 3)))
     for spot, length in roadside.stretches(within=90):
-        ahead, setback, built_up = 0.0, rng.uniform(1, 22), rng.uniform(0.4, 1)
+        ahead, setback, built_up = 0.0, rng.uniform(1, 16), rng.uniform(0.55, 1)
         while ahead < length:
             front, depth, height = rng.uniform((10, 8, 4), (32, 20, 25)).tolist()
             out = spot.street.verge + setback + rng.uniform(0, 5) + depth / 2

@@ -15,9 +15,9 @@ class Material(NamedTuple):
 
 
 MATERIALS = {
-    "asphalt": Material((12, 32), loss=0.01),
-    "masonry": Material((10, 70)),
-    "paint": Material((3, 40), loss=0.15, depth=0.04),
+    "asphalt": Material((12, 40), loss=0.01),
+    "masonry": Material((15, 110)),
+    "paint": Material((1.5, 40), loss=0.22, depth=0.04),
     "glass": Material((2, 12), opacity=0.6, loss=0.55, depth=0.5),
     "rubber": Material((2, 7), loss=0.1, depth=0.05),
     "metal": Material((8, 60), loss=0.05),

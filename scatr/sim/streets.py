@@ -93,5 +93,5 @@ def _street(rng: Generator, origin: complex, heading: float, tightest_radius: fl
         median=rng.uniform(0.6, 1.5) if lanes == 2 and rng.random() < 0.4 else 0.0,
         parking=2.6 if rng.random() < 0.6 else 0.0,
         pavement=rng.uniform(3, 5),
-        speed=rng.uniform(7, 12) if lanes == 1 else rng.uniform(9, 16),
+        speed=rng.uniform(10, 16) if lanes == 1 else rng.uniform(13, 19),
     )

@@ -14,17 +14,18 @@ EGO_SIZE = (4.1, 1.8, 1.5)
 
 # How many set out in a ten-second scene, and their speed as a share of their street's.
 TRAFFIC = {
-    "bus": (1.7, 0.7),
-    "truck": (1.8, 0.8),
-    "motorcycle": (1.6, 0.8),
-    "bicycle": (1.3, 0.4),
-    "car": (19.0, 1.0),
+    "bus": (1.4, 0.56),
+    "truck": (1.3, 0.66),
+    "motorcycle": (1.5, 0.52),
+    "bicycle": (1.1, 0.32),
+    "car": (18.0, 1.0),
 }
 
+TOP_SPEED = 24.0  # m/s, more than any driver wants
 STEP_SECONDS = 0.25
 WARM_UP_SECONDS = 6.0  # driven before the scene starts, so that gaps and queues have formed
 LOOK_AHEAD = np.arange(2, 56, 2)  # m
-LIGHT_CYCLE, MAIN_GREEN, CROSS_GREEN = 36.0, (0.0, 19.0), (22.0, 33.0)  # s
+LIGHT_CYCLE, MAIN_GREEN, CROSS_GREEN = 36.0, (0.0, 18.0), (22.0, 33.0)  # s
 
 # Treiber's intelligent driver model.
 ACCELERATION, COMFORTABLE_BRAKING, HARDEST_BRAKING = 1.6, 2.2, 5.0  # m/s^2
@@ -43,18 +44,18 @@ def make_traffic(rng: Generator, town: Town, tick_count: int) -> list[Thing]:
     """The ego and the other vehicles. Those that cross paths ignore each other, and may collide."""
     times = np.arange(tick_count) * SWEEP_SECONDS
     seconds = times[-1]
-    length = int(21 * (seconds + WARM_UP_SECONDS)) + LOOK_AHEAD[-1] + 10
+    length = int(TOP_SPEED * (seconds + WARM_UP_SECONDS)) + LOOK_AHEAD[-1] + 10
 
-    ego_speed = rng.uniform(4, min(town.streets[0].speed, 11))
+    ego_speed = rng.uniform(4, 12)
     arrival = rng.uniform(0.1, 0.9) * seconds  # at junction 1
     lane = int(rng.integers(town.streets[0].lanes))
     ego_start = Start(0, -12 - ego_speed * (WARM_UP_SECONDS + arrival), 1, lane)
     ego_route = make_route(rng, town, ego_start, length, turn_at=1 if rng.random() < 0.55 else None)
     drivers = [_Driver("ego", EGO_SIZE, ego_speed, ego_route)]
 
-    busy = rng.uniform(0.6, 1.4) * (0.5 + seconds / 20)
+    busy = rng.uniform(0.7, 1.3) * (0.5 + seconds / 20)
     for kind, (count, pace) in TRAFFIC.items():
-        for _ in range(rng.poisson(count * busy)):
+        for _ in range(int(count * busy + rng.random())):
             # Aim it to be near the ego at some moment of the scene.
             when = rng.uniform(0, seconds)
             street = 0 if rng.random() < 0.62 else 2
@@ -63,7 +64,7 @@ def make_traffic(rng: Generator, town: Town, tick_count: int) -> list[Thing]:
             direction, lanes = either_sign(rng), town.streets[street].lanes
             along = near + rng.uniform(-55, 55) - direction * speed * (WARM_UP_SECONDS + when)
             start = Start(street, along, direction, lanes if kind == "bicycle" else int(rng.integers(lanes)))
-            route = make_route(rng, town, start, length, turn_at=1 if rng.random() < 0.25 else None)
+            route = make_route(rng, town, start, length, turn_at=1 if rng.random() < 0.2 else None)
             drivers.append(_Driver(kind, draw_size(rng, kind, ridden=True), speed, route))
 
     light_phases = rng.uniform(0, LIGHT_CYCLE, len(town.junctions))
