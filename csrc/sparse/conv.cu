@@ -1,5 +1,6 @@
 // Sparse convolution as a matrix product [W, K I] x [K I, O] whose left side is gathered into shared memory.
 // A block owns a tile of outputs, and skips the taps under which none of them has a neighbour.
+// The map comes from group.cu: `order` gives the output of each of its columns.
 #include "sparse/conv.h"
 #include "sparse/tensor_core.h"
 
@@ -67,7 +68,7 @@ __device__ __forceinline__ void finish(const Convolution<T>& conv, int row, int 
 }
 
 template <class T, int Columns>
-__global__ __launch_bounds__(kThreads) void convolve_kernel(const Convolution<T> conv) {
+__global__ __launch_bounds__(kThreads) void convolve_kernel(const Convolution<T> conv, const int32_t* order) {
   constexpr int kBuffers = Columns > 64 ? 3 : 4, kWarpsAcross = Columns > 32 ? 2 : 1;
   constexpr int kWarpRows = kRows * kWarpsAcross / kWarps, kWarpColumns = Columns / kWarpsAcross;
   constexpr int kChunkSize = sizeof(Chunk) / sizeof(T), kPassLines = kThreads / kStepChunks;
@@ -100,7 +101,8 @@ __global__ __launch_bounds__(kThreads) void convolve_kernel(const Convolution<T>
     cursor.advance(kStepChunks, row_chunks);
   };
 
-  const int warp_row = warp_index() / kWarpsAcross * kWarpRows, warp_column = warp_index() % kWarpsAcross * kWarpColumns;
+  const int warp_row = warp_index() / kWarpsAcross * kWarpRows;
+  const int warp_column = warp_index() % kWarpsAcross * kWarpColumns;
   WarpTile<T, kWarpRows / 16, kWarpColumns / 16> tile;
   pipeline<kBuffers>(ceil_div(__popc(taps) * row_chunks, kStepChunks), load, [&](int buffer) {
 #pragma unroll
@@ -110,23 +112,27 @@ __global__ __launch_bounds__(kThreads) void convolve_kernel(const Convolution<T>
   });
   tile.for_each_pair([&](int row, int column, float first, float second) {
     row += first_row + warp_row, column += warp_column;
-    if (row < conv.outputs) finish(conv, row, first_column + column, affine + column, first, second);
+    if (row < conv.outputs) finish(conv, __ldg(order + row), first_column + column, affine + column, first, second);
   });
 }
 
 // Takes the widest tile that divides the channels.
 template <class T, int Columns = 128>
-void convolve(const Convolution<T>& conv) {
+void convolve(const Convolution<T>& conv, const int32_t* order) {
   if constexpr (Columns > kChannelMultiple)
-    if (conv.out_channels % Columns) return convolve<T, Columns / 2>(conv);
-  launch(convolve_kernel<T, Columns>, dim3(ceil_div(conv.outputs, kRows), conv.out_channels / Columns), kThreads, 0, conv);
+    if (conv.out_channels % Columns) return convolve<T, Columns / 2>(conv, order);
+  const dim3 grid(ceil_div(conv.outputs, kRows), conv.out_channels / Columns);
+  launch(convolve_kernel<T, Columns>, grid, kThreads, 0, conv, order);
 }
 
-void sparse_conv(Array features, Array neighbours, Array weight, Array norm_weight, Array norm_bias, Array mean,
+void sparse_conv(Array features, Array grouped, Array weight, Array norm_weight, Array norm_bias, Array mean,
                  Array variance, float eps, Array residual, Array out) {
   const Norm norm(norm_weight, norm_bias, mean, variance, eps, weight.size(0));
+  Array neighbours = grouped;
+  --neighbours.shape[0];
+  const int32_t* order = grouped.data<int32_t>({kAny, kAny}) + neighbours.numel();
   dispatch<float, Half, BFloat16>(features, [&](auto zero) {
-    convolve(Convolution<decltype(zero)>(features, neighbours, weight, norm, residual, out));
+    convolve(Convolution<decltype(zero)>(features, neighbours, weight, norm, residual, out), order);
   });
 }
 SCATR_EXPORT(sparse_conv);

@@ -37,7 +37,8 @@ struct Pairs {
   Pairs(const int32_t* neighbours, int rows) {
     int found = 0, i = 0;
 #ifdef __AVX512F__
-    for (Vec<int32_t> index{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; i + 16 <= rows; i += 16, index += 16) {
+    Vec<int32_t> index{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    for (; i + 16 <= rows; i += 16, index += 16) {
       const __m512i inputs = _mm512_loadu_si512(neighbours + i);
       const __mmask16 present = _mm512_cmpge_epi32_mask(inputs, __m512i{});
       _mm512_storeu_si512(input + found, _mm512_maskz_compress_epi32(present, inputs));

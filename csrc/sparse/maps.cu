@@ -20,7 +20,8 @@ __global__ void neighbours_kernel(const NeighbourSearch search) {
 
 void sparse_neighbours(Array inputs, Array outputs, std::vector<int> window, Array neighbours) {
   const NeighbourSearch search(inputs, outputs, window, neighbours);
-  launch(neighbours_kernel, dim3(ceil_div(search.output_count, kThreads), search.window.columns()), kThreads, 0, search);
+  const dim3 grid(ceil_div(search.output_count, kThreads), search.window.columns());
+  launch(neighbours_kernel, grid, kThreads, 0, search);
 }
 SCATR_EXPORT(sparse_neighbours);
 

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from scatr.errors import ScatrError
 from scatr.ops import _native
 from scatr.ops._library import register
-from scatr.ops.sparse_maps import NeighbourMap, transposed
+from scatr.ops.sparse_maps import NeighbourMap, grouped, transposed
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CHANNEL_MULTIPLE = 16  # kChannelMultiple in csrc/sparse/sizes.h
@@ -24,7 +24,7 @@ _MOST_PARTIAL_SUMS = 2**22
 
 def sparse_conv(features: Tensor, weight: Tensor, neighbours: NeighbourMap) -> Tensor:
     """[V, I] -> [W, O], in the features' dtype or autocast's."""
-    return _conv_op(*_operands(features, weight, neighbours), neighbours.inputs, neighbours.submanifold)
+    return _conv_op(*_operands(features, weight, neighbours), neighbours.submanifold)
 
 
 def sparse_conv_norm_relu(
@@ -33,12 +33,11 @@ def sparse_conv_norm_relu(
     """`relu(norm(sparse_conv(...)) + residual)` in one kernel, on running statistics. No gradient."""
     statistics = [norm.weight, norm.bias, norm.running_mean, norm.running_var]
     with torch.no_grad():
-        features, weight = _operands(features, weight, neighbours)
-        return _conv_norm_relu_op(features, weight, neighbours.inputs, statistics, norm.eps, residual)
+        return _conv_norm_relu_op(*_operands(features, weight, neighbours), statistics, norm.eps, residual)
 
 
-def _operands(features: Tensor, weight: Tensor, neighbours: NeighbourMap) -> tuple[Tensor, Tensor]:
-    """The features and the weight [O, K, I], checked, in the dtype to multiply in."""
+def _operands(features: Tensor, weight: Tensor, neighbours: NeighbourMap) -> tuple[Tensor | None, ...]:
+    """The features and the weight [O, K, I], checked and in the dtype to multiply in; then the map."""
     device = features.device.type
     autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if autocast else features.dtype
@@ -50,7 +49,7 @@ def _operands(features: Tensor, weight: Tensor, neighbours: NeighbourMap) -> tup
         raise ScatrError(f"{shapes} must be [V, I] and [O, z, y, x, I], with the map's {taps} taps")
     if features.shape[0] != voxels:
         raise ScatrError(f"the map is of {voxels} voxels, but the features are of {features.shape[0]}")
-    return features.to(dtype), weight.flatten(1, 3).to(dtype)
+    return features.to(dtype), weight.flatten(1, 3).to(dtype), neighbours.inputs, neighbours.grouped
 
 
 def _kernel_dtype(features: Tensor) -> torch.dtype:
@@ -68,26 +67,18 @@ def _padded(tensor: Tensor, dtype: torch.dtype, rows_too: bool = False) -> Tenso
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
-def _conv(features: Tensor, weight: Tensor, inputs: Tensor, submanifold: bool) -> Tensor:
-    return _convolve(features, weight, inputs)
-
-
-def _conv_norm_relu(
-    features: Tensor,
-    weight: Tensor,
-    inputs: Tensor,
-    norm: Sequence[Tensor],
-    eps: float,
-    residual: Tensor | None,
+def _conv(
+    features: Tensor, weight: Tensor, inputs: Tensor, groups: Tensor | None, submanifold: bool
 ) -> Tensor:
-    return _convolve(features, weight, inputs, [_padded(x, torch.float32) for x in norm], eps, residual)
+    return _convolve(features, weight, inputs, groups)
 
 
 def _convolve(
     features: Tensor,  # [V, I]
     weight: Tensor,  # [O, K, I]
     inputs: Tensor,  # [K, W]
-    norm: Sequence[Tensor | None] = (None,) * 4,  # Weight, bias, mean and variance.
+    groups: Tensor | None,  # `grouped(inputs)`, if it is at hand.
+    norm: Sequence[Tensor] = (),  # Weight, bias, mean and variance; with them comes a ReLU.
     eps: float = 0.0,
     residual: Tensor | None = None,  # [W, O]
 ) -> Tensor:
@@ -95,9 +86,10 @@ def _convolve(
     weight = _padded(weight, dtype, rows_too=True)
     residual = None if residual is None else _padded(residual, dtype)
     out = weight.new_empty(inputs.shape[1], weight.shape[0])
-    _native.call(
-        "sparse_conv", _padded(features, dtype), inputs.contiguous(), weight, *norm, eps, residual, out
-    )
+    statistics: Sequence[Tensor | None] = [_padded(x, torch.float32) for x in norm] or (None,) * 4
+    groups = grouped(inputs) if groups is None else groups
+    table = (inputs if groups is None else groups).contiguous()
+    _native.call("sparse_conv", _padded(features, dtype), table, weight, *statistics, eps, residual, out)
     if out.shape[1] == channels:
         return out.to(features.dtype)
     return features.new_empty(len(out), channels).copy_(out[:, :channels])
@@ -131,26 +123,25 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 @once_differentiable
 def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    features, weight, inputs = ctx.saved_tensors
+    features, weight, inputs, groups = ctx.saved_tensors
     grad_features = grad_weight = None
     if ctx.needs_input_grad[0]:
         if ctx.submanifold:  # If a is b's neighbour under one tap, b is a's under the opposite tap.
-            grad_features = _conv_op(grad_out, weight.flip(1).transpose(0, 2), inputs, True)
+            grad_features = _conv_op(grad_out, weight.flip(1).transpose(0, 2), inputs, groups, True)
         else:
-            grad_features = _conv_op(
-                grad_out, weight.transpose(0, 2), transposed(inputs, features.shape[0]), False
-            )
+            outputs = transposed(inputs, features.shape[0])
+            grad_features = _conv_op(grad_out, weight.transpose(0, 2), outputs, None, False)
     if ctx.needs_input_grad[1]:
         grad_weight = _weight_gradient_op(features, grad_out, inputs)
-    return grad_features, grad_weight, None, None
+    return grad_features, grad_weight, None, None, None
 
 
-_OPERANDS = "Tensor features, Tensor weight, Tensor inputs"
+_OPERANDS = "Tensor features, Tensor weight, Tensor inputs, Tensor? groups"
 _conv_op = register("sparse_conv", f"({_OPERANDS}, bool submanifold) -> Tensor", _conv, _empty_output)
 _conv_norm_relu_op = register(
     "sparse_conv_norm_relu",
     f"({_OPERANDS}, Tensor[] norm, float eps, Tensor? residual) -> Tensor",
-    _conv_norm_relu,
+    _convolve,
     _empty_output,
 )
 _weight_gradient_op = register(

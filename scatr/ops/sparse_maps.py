@@ -64,16 +64,12 @@ class NeighbourMap(NamedTuple):
     inputs: Tensor  # int32 [taps, W], a row of the input or -1. Taps run over the kernel's (z, y, x).
     input_count: int
     submanifold: bool
+    grouped: Tensor | None = None  # `grouped(inputs)`, kept for the layers that share the map.
 
 
 def submanifold_map(coords: Tensor, kernel: Grid = (3, 3, 3)) -> NeighbourMap:
     """The map of a convolution that is centred on each voxel and makes no new ones."""
-    return NeighbourMap(
-        coords,
-        _neighbours_op(coords, coords, Window.centred(kernel).numbers()),
-        coords.shape[0],
-        submanifold=True,
-    )
+    return _map(coords, coords, Window.centred(kernel), submanifold=True)
 
 
 def strided_maps(
@@ -87,11 +83,19 @@ def strided_maps(
         coords, batch_size, grid, [number for window in windows for number in window.numbers()]
     )
     return [
-        NeighbourMap(
-            after, _neighbours_op(before, after, window.numbers()), before.shape[0], submanifold=False
-        )
+        _map(before, after, window, submanifold=False)
         for before, after, window in zip((coords, *outputs), outputs, windows, strict=False)
     ]
+
+
+def _map(before: Tensor, after: Tensor, window: Window, submanifold: bool) -> NeighbourMap:
+    inputs = _neighbours_op(before, after, window.numbers())
+    return NeighbourMap(after, inputs, before.shape[0], submanifold, grouped(inputs))
+
+
+def grouped(inputs: Tensor) -> Tensor | None:
+    """[taps, W] -> [taps + 1, W]: the map in the CUDA kernel's order (see group.cu). None for the CPU's."""
+    return _group_op(inputs) if _native.uses_cuda_kernels(inputs) else None
 
 
 def transposed(inputs: Tensor, input_count: int) -> Tensor:
@@ -110,6 +114,16 @@ def _neighbours(inputs: Tensor, outputs: Tensor, window: Sequence[int]) -> Tenso
 
 def _empty_neighbours(inputs: Tensor, outputs: Tensor, window: Sequence[int]) -> Tensor:
     return inputs.new_empty(math.prod(window[:3]), outputs.shape[0])
+
+
+def _group(inputs: Tensor) -> Tensor:
+    out = _empty_grouped(inputs)
+    _native.call("sparse_group", inputs.contiguous(), out)
+    return out
+
+
+def _empty_grouped(inputs: Tensor) -> Tensor:
+    return inputs.new_empty(inputs.shape[0] + 1, inputs.shape[1])
 
 
 def _windows(numbers: Sequence[int]) -> list[Window]:
@@ -154,3 +168,4 @@ _outputs_op = register(
     _outputs,
     _fake_outputs,
 )
+_group_op = register("sparse_group", "(Tensor inputs) -> Tensor", _group, _empty_grouped)

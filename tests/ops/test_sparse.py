@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from scatr.errors import ScatrError
 from scatr.ops.sparse import sparse_conv, sparse_conv_norm_relu
-from scatr.ops.sparse_maps import Window, strided_maps, submanifold_map
+from scatr.ops.sparse_maps import Window, grouped, strided_maps, submanifold_map
 from scatr.ops.sparse_twin import sparse_conv_twin, strided_maps_twin, submanifold_map_twin
 
 GRID = (7, 6, 9)
@@ -124,7 +124,18 @@ def test_maps_of_random_windows_equal_the_twin(backend, case):
     kernel = (1, 3, 5) if case % 2 else (3, 3, 3)
     ours = [submanifold_map(coords, kernel), *strided_maps(coords, 3, grid, windows)]
     expected = [submanifold_map_twin(coords, kernel), *strided_maps_twin(coords, 3, grid, windows)]
-    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close([x._replace(grouped=None) for x in ours], expected)
+
+
+@pytest.mark.parametrize("backend", ["emulated", "cuda"], indirect=True)
+def test_grouping_reorders_the_map_so_that_tiles_skip_taps(backend):
+    inputs = submanifold_map_twin(random_coords(4200, grid=(20, 50, 50)).to(backend.device)).inputs
+    table, order = grouped(inputs).split(27)
+    assert torch.equal(order[0].sort().values.cpu(), torch.arange(4200))
+    assert torch.equal(table, inputs[:, order[0]])
+    after, before = ((x[:, :4096] >= 0).view(27, -1, 64).any(2).sum() for x in (table, inputs))
+    assert after < 0.6 * before
+    torch.library.opcheck(torch.ops.scatr.sparse_group.default, (inputs[:, :1],))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -189,11 +200,11 @@ def test_opcheck():
     for op, arguments in [
         (ops.sparse_outputs, (coords, 2, GRID, HALVE.numbers() * 2)),
         (ops.sparse_neighbours, (coords, down.coords, HALVE.numbers())),
-        (ops.sparse_conv, (*learned, same.inputs, True)),
-        (ops.sparse_conv, (*learned, down.inputs, False)),
+        (ops.sparse_conv, (*learned, same.inputs, None, True)),
+        (ops.sparse_conv, (*learned, down.inputs, None, False)),
         (
             ops.sparse_conv_norm_relu,
-            (features, weight, same.inputs, [torch.rand(7) for _ in range(4)], 0.1, None),
+            (features, weight, same.inputs, None, [torch.rand(7) for _ in range(4)], 0.1, None),
         ),
         (ops.sparse_conv_weight_gradient, (features, torch.randn(30, 7), same.inputs)),
     ]:

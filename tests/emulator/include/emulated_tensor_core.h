@@ -43,7 +43,9 @@ Operand load_matrices(const void* row) {
   const int group = emulator::lane() / 4, pair = emulator::lane() % 4 * 2;
   Operand operand;
   for (int i = 0; i < 4; ++i) {
-    const auto at = [&](int j) -> uint32_t { return Transpose ? rows[8 * i + j].halves[group] : rows[8 * i + group].halves[j]; };
+    const auto at = [&](int j) -> uint32_t {
+      return Transpose ? rows[8 * i + j].halves[group] : rows[8 * i + group].halves[j];
+    };
     operand.words[i] = at(pair) | at(pair + 1) << 16;
   }
   return operand;
@@ -51,8 +53,10 @@ Operand load_matrices(const void* row) {
 
 template <class T>
 float word_product(uint32_t a, uint32_t b) {
+  using Narrow = std::conditional_t<std::is_same_v<T, Half>, Half, BFloat16>;
+  const auto half = [](uint32_t bits) { return to_float(Narrow{uint16_t(bits)}); };
   if constexpr (std::is_same_v<T, float>) return bit_cast<float>(a & 0xffffe000) * bit_cast<float>(b & 0xffffe000);
-  else return to_float(T{uint16_t(a)}) * to_float(T{uint16_t(b)}) + to_float(T{uint16_t(a >> 16)}) * to_float(T{uint16_t(b >> 16)});
+  else return half(a) * half(b) + half(a >> 16) * half(b >> 16);
 }
 
 template <class T>
