@@ -9,14 +9,17 @@
 namespace scatr {
 namespace {
 
-struct Coord {
+struct alignas(16) Coord {
   int32_t batch, z, y, x;
 
   // Increases with the voxels' order. Axes are under 2^15 long, so padding falls between the grid's keys.
   SCATR_HOST_DEVICE int64_t key() const { return ((int64_t{batch} * 65536 + y) * 65536 + x) * 65536 + z; }
 };
 
-inline Coord* coords_of(const Array& array) { return reinterpret_cast<Coord*>(array.data<int32_t>({kAny, 4})); }
+inline Coord* coords_of(const Array& array) {
+  SCATR_CHECK(uintptr_t(array.pointer) % alignof(Coord) == 0, "coords must be aligned to 16 bytes: copy them");
+  return reinterpret_cast<Coord*>(array.data<int32_t>({kAny, 4}));
+}
 
 // A convolution along one axis: tap t of output o reads input `o * stride - padding + t`.
 struct WindowAxis {
