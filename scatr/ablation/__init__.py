@@ -1,0 +1,1 @@
+"""Grids of training runs: reading them, running them, and reporting their scores."""

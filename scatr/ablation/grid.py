@@ -1,0 +1,110 @@
+"""A grid file: a recipe, seeds, and named rows of overrides."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from scatr.ablation.measures import MEASURES
+from scatr.config import SHIPPED, Table, find_config, read_toml
+from scatr.errors import ScatrError, some_of, suggestion
+
+VERSION = 1
+SHIPPED_GRIDS = SHIPPED / "grids"
+MAX_ROWS = MAX_SEEDS = 100
+
+Seeds = Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(min_length=1, max_length=MAX_SEEDS)]
+
+
+class Row(Struct, frozen=True, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(max_length=100)]
+    # `section.key=value`, as on the command line of `train`.
+    overrides: tuple[str, ...] = ()
+    # Published figures to show beside ours, by the keys of `MEASURES`.
+    paper: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.name.strip() or self.name.splitlines() != [self.name]:
+            raise ValueError("a row's name must be one line of text")
+        for key in self.paper.keys() - MEASURES.keys():
+            hint = suggestion(key.lower(), MEASURES) or f" There are {', '.join(MEASURES)}."
+            raise ValueError(f"unknown figure {key!r}.{hint}")
+
+
+class Grid(Struct, frozen=True, forbid_unknown_fields=True):
+    # The stem of the grid's file, which the table and the plot take too.
+    name: str
+    # The recipe that every row starts from.
+    base: str
+    rows: Annotated[tuple[Row, ...], Meta(min_length=1, max_length=MAX_ROWS)]
+    title: str = ""
+    # For every row.
+    overrides: tuple[str, ...] = ()
+    seeds: Seeds = (0,)
+
+    def __post_init__(self) -> None:
+        if repeated := [name for name, n in Counter(row.name for row in self.rows).items() if n > 1]:
+            raise ValueError(f"two rows are named {repeated[0]!r}")
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("a seed is given twice")
+        if any("train.seed" in override_keys(part.overrides) for part in (self, *self.rows)):
+            raise ValueError("set `seeds` or --seeds, not train.seed")
+
+
+def load_grid(path: Path | str, overrides: Sequence[str] = (), seeds: str | None = None) -> Grid:
+    """Read a grid, with the command line's overrides and seeds. A shipped one is found from any folder."""
+    file = _find_grid(path, Path())
+    grid = _checked({**_read_table(file, ()), "name": file.stem}, str(file))
+    varied = {key for row in grid.rows for key in override_keys(row.overrides)}
+    if clashes := [key for key in override_keys(overrides) if key in varied]:
+        raise ScatrError(f"the rows of {file} set {some_of(clashes)}, so the command line cannot")
+    table = {**msgspec.to_builtins(grid), "overrides": [*grid.overrides, *overrides]}
+    if seeds is not None:
+        try:
+            table["seeds"] = [int(seed) for seed in seeds.split(",")]
+        except ValueError as error:
+            raise ScatrError(f"--seeds takes whole numbers, such as 0,1,2, not {seeds!r}") from error
+    return _checked(table, "the command line")
+
+
+def override_keys(overrides: Sequence[str]) -> list[str]:
+    return [override.partition("=")[0].strip() for override in overrides]
+
+
+def _checked(table: Table, source: str) -> Grid:
+    try:
+        return msgspec.convert(table, Grid)
+    except msgspec.ValidationError as error:
+        raise ScatrError(f"{source}: {str(error).replace('`$.', '`')}") from error
+
+
+def _find_grid(path: Path | str, folder: Path) -> Path:
+    given = Path(path).expanduser()
+    candidates = [folder / given]
+    if given.parent in (Path(), Path("grids"), Path("configs/grids")):
+        candidates += [SHIPPED_GRIDS / given.name, SHIPPED_GRIDS / f"{given.name}.toml"]
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate
+    names = sorted(file.stem for file in SHIPPED_GRIDS.glob("*.toml"))
+    raise ScatrError(f"{path}: no such grid file. Those that ship with SCATR: {', '.join(names)}.")
+
+
+def _read_table(path: Path, children: tuple[Path, ...]) -> Table:
+    """A file's keys, in place of those of the grid that it `extends`."""
+    if path.resolve() in children:
+        raise ScatrError(f"{path} extends itself")
+    table = read_toml(path)
+    if (version := table.pop("version", VERSION)) != VERSION:
+        raise ScatrError(f"{path} has grid version {version!r}; this SCATR reads version {VERSION}")
+    if "base" in table:
+        table["base"] = str(find_config(str(table["base"]), path.parent))
+    if "extends" in table:
+        parent = _find_grid(str(table.pop("extends")), path.parent)
+        return _read_table(parent, (*children, path.resolve())) | table
+    if "rows" not in table:
+        raise ScatrError(f"{path} is no grid: it has no [[rows]]")
+    return table
