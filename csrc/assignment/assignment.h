@@ -7,6 +7,8 @@
 // If no free column can be reached, the number of pairs cannot grow, but the root may still be cheaper than a
 // row that the search came upon. The chain then ends by evicting the row that saves the most. That is what a
 // private dummy column of unbounded cost per row would do, without a large number that swallows the real costs.
+// Such a search visits every row it can reach, so where masks leave more rows than columns, the problem is
+// turned: the columns do the choosing.
 #pragma once
 
 #include "common/array.h"

@@ -1,6 +1,7 @@
 #include "common/cpu.h"
 
 #include "assignment/solver.h"
+#include "assignment/turned.h"
 
 namespace scatr::assignment {
 namespace {
@@ -18,10 +19,14 @@ void linear_assignment(Array cost, Array row_mask, Array col_mask, bool by_colum
     int64_t* out = matches.data<int64_t>({batch, width});
     const int64_t per_task = ceil_div(kCostsPerTask, std::max(first.rows * first.cols, 1));
     std::vector<Solver<T>> solvers(thread_count());
+    std::vector<TurnedProblem<T>> turned(thread_count());
     parallel_tasks(ceil_div(batch, per_task), [&](int64_t task) {
       Solver<T>& solver = solvers[thread_index()];
-      for (int64_t i = task * per_task; i < std::min((task + 1) * per_task, batch); ++i)
-        solver.solve(first.in_batch(i), out + i * width, by_column);
+      for (int64_t i = task * per_task; i < std::min((task + 1) * per_task, batch); ++i) {
+        const Problem<T> problem = first.in_batch(i);
+        if (has_surplus_rows(problem)) turned[thread_index()].solve(problem, solver, out + i * width, by_column);
+        else solver.solve(problem, out + i * width, by_column);
+      }
     });
   });
 }

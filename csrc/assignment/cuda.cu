@@ -67,6 +67,18 @@ __global__ void __launch_bounds__(kThreads)
   if (lane_index() == 0) favourites[index * width + row] = favourite;
 }
 
+// The whole block calls this.
+template <typename T>
+__device__ __forceinline__ bool has_surplus_rows(const Problem<T>& problem) {
+  int surplus = 0;
+  for (int start = 0; problem.col_mask && start < problem.cols; start += kThreads) {
+    const int i = start + threadIdx.x;
+    surplus += __syncthreads_count(i < problem.rows && problem.uses_row(i));
+    surplus -= __syncthreads_count(i < problem.cols && problem.uses_col(i));
+  }
+  return surplus > 0;
+}
+
 // What a block's threads share. Thread t looks after columns t, t + kThreads, ...: kEach of them.
 template <int kEach>
 struct Shared {
@@ -79,17 +91,57 @@ struct Shared {
 };
 
 // One thread's part in solving a problem. Prices and distances stay in its registers.
-template <typename T, int kEach>
+// If `kTurned`, its rows are the given problem's columns, and the costs are read across.
+template <typename T, int kEach, bool kTurned>
 class BlockSolver {
  public:
-  __device__ BlockSolver(const Problem<T>& problem, Shared<kEach>& shared) : problem_(problem), shared_(shared) {}
+  __device__ BlockSolver(const Problem<T>& given, Shared<kEach>& shared)
+      : problem_(kTurned ? Problem<T>{given.cost, given.col_mask, given.row_mask, given.cols, given.rows} : given),
+        shared_(shared) {}
+
+  // `matches` [width] starts with the favourites of the given problem's rows.
+  __device__ __forceinline__ void solve(int64_t* matches, int width, bool by_column) {
+    int favourite[kEach];
+    if constexpr (kTurned) find_favourites(favourite);
+    else for_each([&](int k, int row) { favourite[k] = row < problem_.rows ? int(matches[row]) : kNone; });
+    settle_favourites(favourite);
+    for (int word = 0; word * kWarpSize < problem_.rows; ++word)
+      for (unsigned roots = shared_.pending[word]; roots; roots &= roots - 1)
+        augment(word * kWarpSize + __ffs(roots) - 1);
+    write(matches, width, by_column != kTurned);
+  }
+
+ private:
+  template <typename Body>
+  __device__ __forceinline__ static void for_each(Body body) {
+#pragma unroll
+    for (int k = 0; k < kEach; ++k) body(k, int(threadIdx.x) + k * kThreads);
+  }
+
+  __device__ __forceinline__ T cost_at(int row, int col) const {
+    return __ldg(kTurned ? problem_.cost + (col * problem_.rows + row) : problem_.row_costs(row) + col);
+  }
+
+  // A thread per row: in a turned problem, neighbouring rows are neighbours in memory.
+  __device__ __forceinline__ void find_favourites(int (&favourite)[kEach]) const {
+    T least[kEach];
+    for_each([&](int k, int) { least[k] = T(kFar), favourite[k] = kNone; });
+    for (int col = 0; col < problem_.cols; ++col) {
+      const bool used = problem_.uses_col(col);
+      for_each([&](int k, int row) {
+        const T cost = cost_at(min(row, problem_.rows - 1), col);
+        if (used & is_allowed(cost) & (cost < least[k])) least[k] = cost, favourite[k] = col;
+      });
+    }
+    for_each([&](int k, int row) {
+      if (row >= problem_.rows || !problem_.uses_row(row)) favourite[k] = kNone;
+    });
+  }
 
   // Gives each column to the first row that favours it.
-  __device__ __forceinline__ void settle_favourites(const int64_t* favourites) {
-    int favourite[kEach];
+  __device__ __forceinline__ void settle_favourites(const int (&favourite)[kEach]) {
     for_each([&](int k, int i) {
       shared_.owner[i] = kNoOwner;
-      favourite[k] = i < problem_.rows ? int(favourites[i]) : kNone;
       usable_ |= unsigned(i < problem_.cols && problem_.uses_col(i)) << k;
     });
     __syncthreads();
@@ -125,13 +177,6 @@ class BlockSolver {
     });
   }
 
- private:
-  template <typename Body>
-  __device__ __forceinline__ static void for_each(Body body) {
-#pragma unroll
-    for (int k = 0; k < kEach; ++k) body(k, int(threadIdx.x) + k * kThreads);
-  }
-
   // Every thread follows the same chain, and returns the same end.
   __device__ __forceinline__ ChainEnd search(int root) {
     for_each([&](int k, int) { distance_[k] = kFar; });
@@ -139,11 +184,10 @@ class BlockSolver {
     ChainEnd eviction;
     Candidate visit;
     for (int row = root, from = kNone, side = 0;; side ^= 1) {
-      const T* costs = problem_.row_costs(row);
       T cost[kEach];
       // No load depends on a branch, so a step waits for memory once.
-      for_each([&](int k, int col) { cost[k] = __ldg(costs + min(col, problem_.cols - 1)); });
-      const double held = edge_length(__ldg(costs + max(from, 0)));
+      for_each([&](int k, int col) { cost[k] = cost_at(row, min(col, problem_.cols - 1)); });
+      const double held = edge_length(cost_at(row, max(from, 0)));
       const double offset = from == kNone ? 0 : chain_cost(visit.distance, visit.price, held);
       eviction.consider_evicting(from, visit.distance, offset);
       Candidate nearest;
@@ -189,12 +233,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     solve_kernel(Problem<T> first, int width, bool by_column, int64_t* matches) {
   __shared__ Shared<kEach> shared;
   matches += int64_t{blockIdx.x} * width;
-  BlockSolver<T, kEach> solver(first.in_batch(blockIdx.x), shared);
-  solver.settle_favourites(matches);
-  for (int word = 0; word * kWarpSize < first.rows; ++word)
-    for (unsigned roots = shared.pending[word]; roots; roots &= roots - 1)
-      solver.augment(word * kWarpSize + __ffs(roots) - 1);
-  solver.write(matches, width, by_column);
+  const Problem<T> problem = first.in_batch(blockIdx.x);
+  if (has_surplus_rows(problem)) BlockSolver<T, kEach, true>(problem, shared).solve(matches, width, by_column);
+  else BlockSolver<T, kEach, false>(problem, shared).solve(matches, width, by_column);
 }
 
 // As in cpu.cpp.

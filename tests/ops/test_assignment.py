@@ -110,6 +110,18 @@ def test_each_vector_width_equals_scipy(cpu_level, dtype):
         assert_optimal(ops.linear_assignment(*problem), *problem)
 
 
+@pytest.mark.parametrize("shape", [(9, 9), (40, 70), (70, 40), (300, 301), (1030, 1040)])
+def test_masks_that_make_the_longer_side_the_shorter(backend, shape):
+    cost, *masks = awkward_problems(11, 8 if max(shape) < 100 else 2, *shape)
+    longer = int(shape[1] >= shape[0])
+    masks[longer] &= np.random.default_rng(11).random(masks[longer].shape) < min(0.3, 20 / max(shape))
+    masks[longer][0, -1] = True
+    assert (masks[longer].sum(1) < masks[1 - longer].sum(1)).any()
+    assert_optimal(solve(backend, cost, *masks), cost, *masks)
+    masks[longer][:] = False
+    assert (solve(backend, cost, *masks) == -1).all()
+
+
 @pytest.mark.parametrize("shape", [(1024, MAX_SIDE), (MAX_SIDE, 300)])
 def test_the_largest_problems(backend, shape):
     cost = np.random.default_rng(2).random((1, *shape), np.float32)
