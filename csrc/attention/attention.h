@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kMaxLevels = 64;
 constexpr int64_t kMaxCount = int64_t{1} << 29;  // of pixels, channels, points and output rows: all are ints
+constexpr int kMaxChannels = 1 << 20;            // of a head: a CUDA grid has at most 65,535 blocks along y
 
 struct Level {
   int height, width;
@@ -46,6 +47,7 @@ inline Problem read_problem(const Array& value, const std::vector<int64_t>& shap
   const int64_t levels = shapes.size() / 2, points = weights.size(4), location_heads = locations.size(2);
   SCATR_CHECK(heads > 0, "needs at least one head");
   SCATR_CHECK(levels <= kMaxLevels, "takes at most %d levels, not %ld", kMaxLevels, levels);
+  SCATR_CHECK(channels <= kMaxChannels, "takes at most %d channels a head, not %ld", kMaxChannels, channels);
   SCATR_CHECK(pixels <= kMaxCount && batch * queries * heads <= kMaxCount && heads * channels <= kMaxCount &&
                   heads * levels * points <= kMaxCount,
               "S, B * Q * H, H * D and H * L * P must each be at most %ld", kMaxCount);

@@ -124,10 +124,10 @@ __global__ void __launch_bounds__(kThreads)
   *reinterpret_cast<Pack<T, N>*>(out + row.out + channel) = result;
 }
 
-// Hopper adds four floats in one atomic instruction.
+// Hopper adds four floats in one atomic instruction, which CUDA has from 12.1 on.
 template <int N>
 __device__ __forceinline__ void add_scaled(float* to, float scale, const float (&values)[N]) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
   if constexpr (N == 4) {
     atomicAdd(reinterpret_cast<float4*>(to),
               make_float4(scale * values[0], scale * values[1], scale * values[2], scale * values[3]));

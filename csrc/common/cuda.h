@@ -11,7 +11,9 @@
 namespace scatr {
 
 inline void check_cuda(cudaError_t status) {
-  SCATR_CHECK(status == cudaSuccess, "CUDA error: %s", cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // clears it, or the check after the next launch would report it again
+  fail("CUDA error: %s", cudaGetErrorString(status));
 }
 
 inline cudaStream_t current_stream() { return static_cast<cudaStream_t>(context().stream); }

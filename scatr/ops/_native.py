@@ -89,8 +89,8 @@ class _Numpy:
     def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
         return np.empty(shape, dtype)
 
-    def contiguous(self, array: Array) -> Array:
-        return self.module.ascontiguousarray(array)
+    def contiguous(self, array: Array, dtype: str | None) -> Array:
+        return np.ascontiguousarray(array, dtype)
 
 
 class _CuPy(_Numpy):
@@ -106,6 +106,10 @@ class _CuPy(_Numpy):
     def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
         with like.device:
             return self.module.empty(shape, dtype)
+
+    def contiguous(self, array: Array, dtype: str | None) -> Array:
+        with array.device:  # a copy is made on the current device, which need not be the array's
+            return self.module.ascontiguousarray(array, dtype)
 
 
 class _Torch:
@@ -137,8 +141,8 @@ class _Torch:
     def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
         return like.new_empty(shape, dtype=getattr(self.module, dtype) if isinstance(dtype, str) else dtype)
 
-    def contiguous(self, array: Array) -> Array:
-        return array.contiguous()
+    def contiguous(self, array: Array, dtype: str | None) -> Array:
+        return (array.to(getattr(self.module, dtype)) if dtype else array).contiguous()
 
 
 _LIBRARIES: dict[type, _Numpy | _Torch] = {}
@@ -192,9 +196,9 @@ def empty(like: Array, shape: Sequence[int], dtype: Any = None) -> Array:
     return _library(like).empty(like, shape, like.dtype if dtype is None else dtype)
 
 
-def contiguous(array: Array) -> Array:
-    """`array` in row-major order, copied only if need be. None stays None."""
-    return None if array is None else _library(array).contiguous(array)
+def contiguous(array: Array, dtype: str | None = None) -> Array:
+    """`array` in row-major order, and as `dtype` if given, copied only if need be. None stays None."""
+    return None if array is None else _library(array).contiguous(array, dtype)
 
 
 def dtype_name(array: Array) -> str:

@@ -1,5 +1,6 @@
 """Multi-scale deformable attention: weighted sums of bilinear samples from a pyramid of feature maps."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from scatr.errors import ScatrError
 from scatr.ops import _native
+from scatr.ops._library import register
 from scatr.ops._native import Array
 
 Shapes = Sequence[Sequence[int]]  # (height, width) of each level
@@ -98,7 +100,7 @@ def _checked_points(value: Array, locations: Array, weights: Array) -> tuple[Arr
         raise ScatrError("deformable_attention takes arrays of one kind: all torch, all CuPy or all numpy")
     if isinstance(value, Tensor):
         return locations.float(), weights.float()
-    return locations.astype("float32", copy=False), weights.astype("float32", copy=False)
+    return _native.contiguous(locations, "float32"), _native.contiguous(weights, "float32")
 
 
 def _empty_output(value: Array, sizes: list[int], locations: Array, weights: Array) -> Array:
@@ -129,11 +131,23 @@ def _backward(
     accumulate: bool,
 ) -> tuple[Array, Array]:
     """The gradients of locations and weights. The value's is written to `value_gradient`, or added to it."""
+    if value_gradient is not None or locations.shape[2] != weights.shape[2]:
+        _alert_atomics(value)
     gradients = _empty_gradients(value, sizes, locations, weights)
     value, locations, weights, upstream = map(_native.contiguous, (value, locations, weights, upstream))
     inputs = value, sizes, locations, weights
     _native.call("deformable_attention_backward", *inputs, upstream, value_gradient, *gradients, accumulate)
     return gradients
+
+
+def _alert_atomics(value: Array) -> None:
+    """Obey torch.use_deterministic_algorithms as grid_sample does: a GPU adds in any order."""
+    strict = isinstance(value, Tensor) and torch.are_deterministic_algorithms_enabled()
+    if strict and _native.uses_cuda_kernels(value):
+        message = "the gradient of deformable_attention is not deterministic on CUDA"
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise ScatrError(f"{message}; pass warn_only=True to torch.use_deterministic_algorithms")
+        warnings.warn(message, stacklevel=1)
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
@@ -159,16 +173,9 @@ def _attend_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return value_gradient, None, *point_gradients
 
 
-def _register(name: str, schema: str, run: Any, fake: Any) -> Any:
-    torch.library.define(f"scatr::{name}", schema, tags=torch.Tag.pt2_compliant_tag)
-    torch.library.impl(f"scatr::{name}", "default", run)
-    torch.library.register_fake(f"scatr::{name}", fake)
-    return getattr(torch.ops.scatr, name).default
-
-
 _INPUTS = "Tensor value, int[] sizes, Tensor locations, Tensor weights"
-_attend_op = _register("deformable_attention", f"({_INPUTS}) -> Tensor", _attend, _empty_output)
-_backward_op = _register(
+_attend_op = register("deformable_attention", f"({_INPUTS}) -> Tensor", _attend, _empty_output)
+_backward_op = register(
     "deformable_attention_backward",
     f"({_INPUTS}, Tensor upstream, Tensor(a!)? value_gradient, bool accumulate) -> (Tensor, Tensor)",
     _backward,

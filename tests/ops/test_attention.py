@@ -1,5 +1,6 @@
 """Deformable attention against grid_sample in float64."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -200,11 +201,60 @@ def test_autocast_changes_nothing(backend, dtype):
         check(case.shapes, case.inputs(backend.device, dtype))
 
 
+def test_deterministic_mode_is_obeyed(backend):
+    case = Case()
+    inputs = case.inputs(backend.device)
+    # The setter behind torch.use_deterministic_algorithms, which would spend seconds importing the compiler.
+    set_mode = torch._C._set_deterministic_algorithms
+    on_cpu = backend.name == "cpu"
+    try:
+        set_mode(True)
+        with nullcontext() if on_cpu else pytest.raises(ScatrError, match="not deterministic"):
+            results(ops.deformable_attention, case.shapes, *inputs)
+        frozen = ops.deformable_attention(inputs[0], case.shapes, inputs[1].requires_grad_(), inputs[2])
+        assert torch.autograd.grad(frozen, inputs[1], inputs[3])[0].any()  # this needs no atomics
+        set_mode(True, warn_only=True)
+        with nullcontext() if on_cpu else pytest.warns(UserWarning, match="not deterministic"):
+            results(ops.deformable_attention, case.shapes, *inputs)
+    finally:
+        set_mode(False)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_replays_in_a_cuda_graph():
+    """Capture runs on a side stream, and fails if a call waits for the device or uses another stream."""
+    case, graph = CASES["shared points"], torch.cuda.CUDAGraph()
+    inputs = case.inputs("cuda")
+    results(ops.deformable_attention, case.shapes, *inputs)
+    with torch.cuda.graph(graph):
+        replayed = results(ops.deformable_attention, case.shapes, *inputs)
+    for tensor, fresh in zip(inputs, case.inputs(seed=1), strict=True):
+        tensor.copy_(fresh)
+    graph.replay()
+    graph.replay()  # the gradients must be cleared inside the graph
+    torch.testing.assert_close(replayed, check(case.shapes, inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="no second GPU")
+def test_arrays_on_a_gpu_that_is_not_current():
+    case = Case()
+    inputs = case.inputs("cuda:1")
+    out = check(case.shapes, inputs)[0]
+    assert torch.cuda.current_device() == 0
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Device(1):
+        value, locations, weights = (cupy.asarray(tensor.cpu().numpy()) for tensor in inputs[:3])
+        value, weights = cupy.asfortranarray(value), weights.astype("float64")  # both need a copy
+    found = ops.deformable_attention(value, case.shapes, locations, weights)
+    assert np.array_equal(found.get(), out.cpu().numpy())
+
+
 def test_arrays_without_autograd(backend):
     """CuPy on a GPU; elsewhere numpy, which takes the same route."""
     library = pytest.importorskip("cupy") if backend.name == "cuda" else np
     case = Case()
     value, *points, upstream = (library.asarray(tensor.numpy()) for tensor in case.inputs())
+    points[0] = library.asfortranarray(points[0], "float64")
     out = ops.deformable_attention(value, case.shapes, *points)
     gradients = ops.deformable_attention_gradients(value, case.shapes, *points, upstream)
     exact = results(
@@ -224,6 +274,7 @@ def test_arrays_without_autograd(backend):
         ({"shapes": [(41, 1)]}, r"needs \[2, 3, 3, 1, 2, 2\]"),
         ({"shapes": [(1, 1)] * 65}, "at most 64 levels"),
         ({"value": torch.zeros(2, 41, 2, 8)}, r"needs \[2, 41, 3, 8\]"),
+        ({"value": torch.zeros(0, 41, 1, 2**20 + 1)}, "at most 1048576 channels"),
         ({"value": torch.zeros(2, 41, 24)}, r"takes value \[B, S, H, D\]"),
         ({"value": torch.zeros(2, 41, 3, 8).double()}, "float64"),
         ({"weights": np.zeros((2, 3, 3, 2, 2))}, "one kind"),
