@@ -6,6 +6,7 @@ namespace scatr {
 namespace {
 
 constexpr int kWide = kLanes<int32_t>;
+constexpr int kAhead = 32;  // points to prefetch: both passes wait on scattered rows
 
 template <class T>
 auto* bits_of(Array array, int64_t rows, int64_t channels) {
@@ -47,7 +48,6 @@ template <class T, int Lanes, int Vectors, class Bits>
 void max_block(const Bits* features, int64_t channels, const Groups& groups, int64_t voxel, Bits* maxima,
                int32_t* argmax) {
   using V = Vec<int32_t, Lanes>;
-  constexpr int kAhead = 12;  // points
   const int32_t start = groups.starts[voxel], count = groups.counts[voxel];
   V best[Vectors], owner[Vectors];
   for (int k = 0; k < Vectors; ++k) best[k] = V{} + (count ? Ordered<T>::kBelowAll : 0), owner[k] = V{} - 1;
@@ -105,6 +105,9 @@ void voxel_max_backward(Array grad_, Array argmax_, Array point_voxel_, Array gr
     parallel_for(points, 2048, [=](int64_t begin, int64_t end) {
       for (int64_t point = begin; point < end; ++point) {
         const int64_t from = point_voxel[point] * channels;
+        const int64_t later = point_voxel[std::min(point + kAhead, points - 1)] * channels;
+        for (int64_t at = later; at < later + channels; at += 16)
+          __builtin_prefetch(argmax + at), __builtin_prefetch(grad + at);
         auto* to = grad_features + point * channels;
         if (from < 0) std::fill_n(to, channels, 0);
         else route_row(grad + from, argmax + from, int32_t(point), channels, to);

@@ -150,15 +150,18 @@ int32_t keep_runs(const Cloud& cloud, const int32_t* edges, int32_t runs, int32_
   return voxel;
 }
 
-// Channels [first, first + Width) of voxels [begin, end). The first channels' turn also labels points and voxels.
+// Channels [first, first + Width) of voxels [begin, end). Also labels their points, and writes their coordinates.
 template <int Width>
 void average(const Cloud cloud, const Groups groups, const Means means, int64_t begin, int64_t end, int first) {
-  constexpr int kAhead = 24;  // points; the gather is what this loop waits for
+  constexpr int kAhead = 64;  // points; the gather is what this loop waits for
   for (int64_t voxel = begin; voxel < end; ++voxel) {
     const int32_t start = groups.starts[voxel], count = groups.counts[voxel];
     double sum[Width] = {};
     for (int32_t at = start; at < start + count; ++at) {
-      __builtin_prefetch(cloud.point(groups.order[std::min(at + kAhead, cloud.size - 1)]));
+      const int32_t later = groups.order[std::min(at + kAhead, cloud.size - 1)];
+      __builtin_prefetch(cloud.point(later) + first);
+      __builtin_prefetch(cloud.point(later) + first + Width - 1);  // a point may straddle two cache lines
+      __builtin_prefetch(groups.point_voxel + later);
       const float* point = cloud.point(groups.order[at]) + first;
       for (int c = 0; c < Width; ++c) sum[c] += point[c];
       groups.point_voxel[groups.order[at]] = int32_t(voxel);

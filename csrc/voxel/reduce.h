@@ -81,8 +81,8 @@ template <class Op>
 void launch_reduction(const Op& op, const Groups& groups, int64_t packs) {
   const Teams teams(packs);
   const unsigned long_blocks = ceil_div(groups.points, kRowThreads);
-  if (packs) launch(reduce_voxels<Op>, long_blocks + teams.blocks(groups.rows), kRowThreads, 0, op, groups, teams,
-                    long_blocks);
+  const unsigned blocks = packs ? long_blocks + teams.blocks(groups.rows) : 0;
+  launch(reduce_voxels<Op>, blocks, kRowThreads, 0, op, groups, teams, long_blocks);
 }
 
 }  // namespace

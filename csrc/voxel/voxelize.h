@@ -24,8 +24,8 @@ struct Axis {
 
   // Rounding can carry a point just below `high` to one past the last cell.
   SCATR_HOST_DEVICE int32_t cell(float p) const {
-    const int32_t index = int32_t(((contains(p) ? p : low) - low) / step);
-    return index < cells ? index : cells - 1;
+    const float index = ((contains(p) ? p : low) - low) / step, last = float(cells - 1);
+    return int32_t(index < last ? index : last);
   }
 };
 

@@ -194,11 +194,17 @@ def test_the_padded_form_gives_the_same_map_and_gradient(backend):
     assert not padded.counts[count:].any()
 
 
-def test_the_padded_form_reads_nothing_back():
-    points = torch.empty(1000, 5, device="meta")
-    voxels, count = ops.voxelize_padded(points, SIZE, RANGE, max_voxels=100)
-    bev = ops.to_bev(ops.voxel_max(points, voxels), voxels.coords, 1, voxels.grid)
-    assert (voxels.features.shape, count.shape, bev.shape) == ((100, 5), (), (1, 15, 16, 16))
+def test_the_padded_form_reads_nothing_back_and_compiles_whole():
+    voxelize_padded, voxel_max, to_bev = ops.voxelize_padded, ops.voxel_max, ops.to_bev
+
+    def encode(points):
+        voxels, count = voxelize_padded(points, SIZE, RANGE, max_voxels=100)
+        return to_bev(voxel_max(points, voxels), voxels.coords, 1, voxels.grid), count
+
+    assert [out.shape for out in encode(torch.empty(1000, 5, device="meta"))] == [(1, 15, 16, 16), ()]
+    compiled = torch.compile(encode, fullgraph=True, backend="eager")
+    for count in (50, 300):  # the second size makes the shapes dynamic
+        torch.testing.assert_close(compiled(cloud(count)), encode(cloud(count)))
 
 
 @pytest.mark.parametrize("convert", [torch.Tensor.numpy, torch.Tensor.clone], ids=["numpy", "torch"])
