@@ -17,7 +17,12 @@ GRID = HEIGHT, ROWS, COLUMNS = ops.grid_shape(VOXEL_M, RANGE_M)
 
 
 def cloud(race, count):
-    return torch.from_numpy(point_cloud(race.pick(count, quick=count // 100))).to(race.device)
+    points = torch.from_numpy(point_cloud(race.pick(count, quick=count // 100)))
+    # About one point in a million is so near the top of the range that the peers round it off the grid.
+    # We keep it, so it is moved down a little for the outputs to be comparable.
+    xyz, high = points[:, :3], torch.tensor(RANGE_M[3:])
+    xyz[(xyz < high) & (xyz > high - 1e-5)] -= 1e-4
+    return points.to(race.device)
 
 
 def unique_route(points):

@@ -32,7 +32,8 @@ template <class Body>
 void for_channel_blocks(int64_t channels, const Body& body) {
   using std::integral_constant;
   const auto singly = [&](auto lanes, int64_t first) {
-    for (; first < channels; first += lanes) body(std::min(first, channels - lanes), lanes, integral_constant<int, 1>{});
+    for (; first < channels; first += lanes)
+      body(std::min(first, channels - lanes), lanes, integral_constant<int, 1>{});
   };
   if (channels < 4) return singly(integral_constant<int, 1>{}, 0);
   if (channels < kWide) return singly(integral_constant<int, 4>{}, 0);
