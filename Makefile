@@ -1,6 +1,7 @@
 # test, demo, bench, lint and gpu-pack make their own environment in .venv. See docs/install.md.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+PEERS := $(shell command -v nvidia-smi >/dev/null && echo bench,bench-gpu || echo bench)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -qq --disable-pip-version-check
 
@@ -9,8 +10,9 @@ PIP := $(BIN)/python -m pip install -qq --disable-pip-version-check
 build: .venv/ready
 	@$(BIN)/python csrc/build.py
 
+# Test processes fill the cores, so idle OpenMP threads must not spin.
 test: build
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 demo: build
 	$(BIN)/python -m scatr.train $(ARGS)
@@ -36,7 +38,8 @@ gpu-check:
 	$(PIP) --no-build-isolation --editable ".[dev,devkit]"
 	touch $@
 
-# A peer that does not install here is listed as skipped. One of them compiles against the installed torch.
-.venv/peers: bench/peers.txt .venv/ready
-	grep '^[a-z]' $< | while read -r peer; do $(PIP) --no-build-isolation --no-cache-dir "$$peer" || true; done
+# The last peer compiles against the installed torch. If that fails, the table lists it as skipped.
+.venv/peers: .venv/ready
+	$(PIP) --no-build-isolation --editable ".[$(PEERS)]"
+	-$(PIP) --no-build-isolation --no-cache-dir torch-ms-deform-attn
 	touch $@

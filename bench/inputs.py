@@ -1,4 +1,4 @@
-"""Point clouds for the benchmarks: real sweeps where `$SCATR_TEST_DATA` has them, else seeded ones."""
+"""Point clouds for the benchmarks: real sweeps from `$SCATR_TEST_DATA` or the GPU pack, else seeded ones."""
 
 import os
 from functools import cache
@@ -9,6 +9,7 @@ import numpy as np
 from scatr.errors import ScatrError
 
 SWEEP_FOLDER = "nuscenes-mini-cut/samples/LIDAR_TOP"
+PACKED_SWEEPS = Path(__file__).resolve().parent.parent / "gpu-pack" / "sweeps"
 SIZES = (35_000, 350_000, 3_500_000)  # one sweep, the paper's ten, and ten times that
 SWEEP_INTERVAL_S = 0.05
 
@@ -17,7 +18,7 @@ SWEEP_INTERVAL_S = 0.05
 def sweep_files() -> list[Path]:
     data = os.environ.get("SCATR_TEST_DATA")
     if not data:
-        return []
+        return sorted(PACKED_SWEEPS.glob("*.pcd.bin"))
     if files := sorted(Path(data, SWEEP_FOLDER).glob("*.pcd.bin")):
         return files
     raise ScatrError(f"SCATR_TEST_DATA is set, but {Path(data, SWEEP_FOLDER)} holds no sweep")

@@ -17,6 +17,7 @@ from tools.stages import Outcome, Stage, last_lines, run_together, summary
 ROOT = Path(__file__).resolve().parent.parent
 PACK = ROOT / "gpu-pack"
 LIMIT_S = 525
+CPU_ONLY_BENCHMARKS = ("baselines", "data", "metrics")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 
 
@@ -64,19 +65,17 @@ def plan(on_gpu: bool, scratch: Path, out: Path) -> list[tuple[float, list[Stage
     """Phases, each with the seconds that it may take. The benchmarks run alone, in the time left."""
     python = [sys.executable, "-m"]
     build = Stage("build", [sys.executable, "csrc/build.py"])
-    steps = f"train.steps={100 if on_gpu else 3}"
+    settings = [f"train.steps={100 if on_gpu else 3}", "train.validations=1"]
     training = Stage(
-        "training", [*python, "scatr.train", "configs/demo.toml", "--out", scratch / "run", steps]
+        "training", [*python, "scatr.train", "configs/demo.toml", "--out", scratch / "run", *settings]
     )
     checks = [Stage("info", [*python, "scatr.info"]), *op_checks(on_gpu), training]
     selection = ["-k", "cuda and not (cpu1 or cpu2)"] if on_gpu else ["-k", "cpu1", "--quick"]
-    # Only the benchmarks can use the pack's sweeps: tests on real data also read the tables.
-    packed = (PACK / "data").is_dir() and not os.environ.get("SCATR_TEST_DATA")
-    sweeps = {"SCATR_TEST_DATA": str(PACK / "data")} if packed else {}
+    selection += [f"--ignore=bench/test_{name}.py" for name in CPU_ONLY_BENCHMARKS]
     return [
         (120, [build, *install("wheels", scratch, required=on_gpu)]),
-        (150, [*checks, *install("sources", scratch, required=False)]),
-        (LIMIT_S, [Stage("benchmarks", [*PYTEST, "bench", *selection, f"--report={out}"], sweeps)]),
+        (180, [*checks, *install("sources", scratch, required=False)]),
+        (LIMIT_S, [Stage("benchmarks", [*PYTEST, "bench", *selection, f"--report={out}"])]),
     ]
 
 

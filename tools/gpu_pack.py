@@ -14,14 +14,13 @@ import typer
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from bench.inputs import SWEEP_FOLDER, sweep_files
+from bench.inputs import PACKED_SWEEPS, sweep_files
 from scatr.cli import run
 from scatr.errors import ScatrError
 from tools.gpu_check import PACK
 
 LIMIT_BYTES = 50_000_000
 SWEEPS = 10  # as many as one frame of the paper's model takes
-WHEEL_PEERS = ["deformops; python_version >= '3.12'", "lapx", "spconv-triton", "torch-linear-assignment"]
 SOURCE_PEERS = ["torch-ms-deform-attn"]  # links to torch, so it is built there
 # On the reference machine already, with all that they need.
 PRESENT = {
@@ -43,6 +42,7 @@ def download(requirement: str, folder: Path, *options: str) -> Path:
 def download_wheels(requirements: Iterable[str], folder: Path, python: str) -> None:
     """Follow dependencies here, because pip would fetch torch and the rest of PRESENT too."""
     target = {"python_version": python, "python_full_version": f"{python}.0", "platform_machine": "x86_64"}
+    target["extra"] = "bench-gpu"
     options = [
         "--only-binary=:all:",
         f"--python-version={python}",
@@ -53,7 +53,7 @@ def download_wheels(requirements: Iterable[str], folder: Path, python: str) -> N
     while waiting:
         requirement = Requirement(waiting.pop())
         name = canonicalize_name(requirement.name)
-        if name in seen or (requirement.marker and not requirement.marker.evaluate(target | {"extra": ""})):
+        if name in seen or (requirement.marker and not requirement.marker.evaluate(target)):
             continue
         seen.add(name)
         wheel = download(f"{name}{requirement.specifier}", folder, *options)
@@ -65,14 +65,13 @@ def main(python: Annotated[str, typer.Option(help="The GPU machine's Python vers
     """Gather wheels, peers and, from $SCATR_TEST_DATA, a few real sweeps. Replaces an earlier pack."""
     with TemporaryDirectory() as temporary:
         pack = Path(temporary)
-        for folder in ("wheels", "sources"):
+        for folder in ("wheels", "sources", PACKED_SWEEPS.name):
             (pack / folder).mkdir()
-        download_wheels([*(metadata.requires("scatr") or []), *WHEEL_PEERS], pack / "wheels", python)
+        download_wheels(metadata.requires("scatr") or [], pack / "wheels", python)
         for peer in SOURCE_PEERS:
             download(peer, pack / "sources", f"--no-binary={peer}", "--no-build-isolation")
         for sweep in sweep_files()[:SWEEPS]:
-            (pack / "data" / SWEEP_FOLDER).mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(sweep, pack / "data" / SWEEP_FOLDER / sweep.name)
+            shutil.copyfile(sweep, pack / PACKED_SWEEPS.name / sweep.name)
 
         files = [path for path in pack.rglob("*") if path.is_file()]
         size = sum(path.stat().st_size for path in files)

@@ -201,8 +201,13 @@ def contiguous(array: Array, dtype: str | None = None) -> Array:
     return None if array is None else _library(array).contiguous(array, dtype)
 
 
+@cache  # numpy takes microseconds to print a dtype
+def _name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def dtype_name(array: Array) -> str:
-    return str(array.dtype).removeprefix("torch.")
+    return _name(array.dtype)
 
 
 def is_torch(array: Array) -> bool:

@@ -1,4 +1,6 @@
 import multiprocessing
+import sys
+from types import SimpleNamespace as Stub
 
 import numpy as np
 import pytest
@@ -63,6 +65,18 @@ def test_a_gpu_array_on_a_cpu_build_says_how_to_rebuild(monkeypatch):
     monkeypatch.setattr(_native._Torch, "device", lambda self, array: 0)
     with pytest.raises(ScatrError, match=r"built without CUDA.*setup\.py develop"):
         call("convert", torch.zeros(1), torch.zeros(1))
+
+
+def test_cupy_arrays_go_uncopied_to_their_device_and_current_stream(monkeypatch):
+    class Array:  # what is read of a cupy.ndarray
+        data, device, flags = Stub(ptr=4096), Stub(id=1), Stub(c_contiguous=True)
+        dtype, shape = np.dtype("float32"), (2, 3)
+
+    cuda = Stub(get_current_stream=lambda device: Stub(ptr=700 + device))
+    monkeypatch.setitem(sys.modules, "cupy", Stub(ndarray=Array, cuda=cuda))
+    monkeypatch.setattr(_native, "extension", lambda: Stub(backends={"cuda": {"echo": lambda *given: given}}))
+    float32 = _native.DTYPES.index("float32")
+    assert call("echo", Array(), 5) == (1, 701, 1, [(4096, float32, (2, 3), 1, True), 5])
 
 
 def team_size():
