@@ -1,0 +1,85 @@
+"""`scatr view`: a scene's points, tracks and labels as a picture, a video or a 3D recording."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from scatr.cli import run
+from scatr.errors import ScatrError, some_of, suggestion
+
+if TYPE_CHECKING:
+    from scatr.data import Dataset, Scene
+    from scatr.metrics import Submission
+
+log = logging.getLogger("scatr.view")
+
+
+def main(
+    data: Annotated[Path, Option(help="The dataset folder.")],
+    out: Annotated[Path, Option(help="A .png, .gif or .mp4 from above, or a .rrd for the Rerun viewer.")],
+    tracks: Annotated[
+        Path | None, Argument(help="Tracks or detections. Without them, the labels are drawn.")
+    ] = None,
+    scene: Annotated[str | None, Option(help="Default: the first that has points and is in TRACKS.")] = None,
+    frame: Annotated[
+        int | None, Option(help="One frame, from 0. Default: all, or the middle one for a PNG.")
+    ] = None,
+    min_score: Annotated[
+        float | None,
+        Option(
+            help="Leave out weaker tracks. Default: the score that gives the fewest errors; 0 without labels."
+        ),
+    ] = None,
+    range_m: Annotated[float, Option("--range", help="Metres from the sensor to the map's edge.")] = 52.0,
+) -> None:
+    """Draw points, tracks, trails and velocities; beside labels, also misses, false tracks and ID switches."""
+    from scatr.data import open_dataset
+    from scatr.metrics import read_submission
+    from scatr.viz.render import check_output, render_scene
+
+    check_output(out)
+    dataset = open_dataset(data)
+    submission = read_submission(tracks) if tracks else None
+    chosen = _first_scene(dataset, submission) if scene is None else _named_scene(dataset, scene)
+    frames = None
+    if submission is not None:
+        if set(submission.tokens).isdisjoint(chosen.tokens):
+            raise ScatrError(f"{tracks} has no frame of {chosen.name}")
+        submission.require(chosen.tokens)
+        frames = [submission.frame(token) for token in chosen.tokens]
+    render_scene(out, chosen, frames, frame=frame, min_score=min_score, range_m=range_m)
+    print(f"Wrote {out}")
+
+
+def _named_scene(dataset: "Dataset", name: str) -> "Scene":
+    if name not in (names := dataset.scene_names):
+        raise ScatrError(
+            f"{dataset.root} has no scene {name!r}.{suggestion(name, names)} It has {some_of(names)}."
+        )
+    return dataset.scene(name)
+
+
+def _first_scene(dataset: "Dataset", submission: "Submission | None") -> "Scene":
+    """The first that the submission covers, preferring one whose points were downloaded."""
+    from scatr.viz.story import has_point_files
+
+    tokens, chosen = set(submission.tokens if submission else ()), None
+    for scene in map(dataset.scene, dataset.scene_names):
+        if submission is None or not tokens.isdisjoint(scene.tokens):
+            if has_point_files(scene):
+                chosen = scene
+                break
+            chosen = chosen or scene
+    if chosen is None:
+        raise ScatrError(
+            f"{dataset.root} has no scene" + (f" that {submission.source} covers" if submission else "")
+        )
+    if len(dataset.scene_names) > 1:
+        log.info("No scene given: drawing %s", chosen.name)
+    return chosen
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,114 @@
+"""What there is to show in each frame of a scene, whatever it is then drawn with."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from scatr.data import Scene
+from scatr.errors import ScatrError
+from scatr.geometry import transform_points
+from scatr.metrics import FrameMatches, Submission, match_scene
+from scatr.tracks import Tracks
+
+log = logging.getLogger(__name__)
+
+TRAIL_SECONDS = 4.0
+ARROW_SECONDS = 1.0  # an arrow reaches to where its object will be by then
+LEAST_ARROW_SPEED = 0.5  # m/s
+THRESHOLDS = np.arange(0, 0.61, 0.05).round(2).tolist()
+
+
+@dataclass(frozen=True)
+class Story:
+    scene: Scene
+    subject: str  # what `tracks` are: "tracks", "detections" or "labels"
+    tracks: Sequence[Tracks]  # [F]
+    labels: Sequence[Tracks] | None  # [F], to draw beneath the tracks
+    matches: Sequence[FrameMatches] | None  # [F]
+    min_score: float
+    has_points: bool
+
+    def seconds(self, frame: int) -> float:
+        return float(self.scene.times_us[frame] - self.scene.times_us[0]) / 1e6
+
+    def points(self, frame: int) -> np.ndarray:
+        """float64 [N, 3], in the world frame."""
+        if not self.has_points:
+            return np.empty((0, 3))
+        sweep = int(self.scene.frame_sweeps[frame])
+        xyz = self.scene.sweeps.read(sweep)[:, :3].astype(np.float64)
+        return transform_points(self.scene.sweeps.world_from_lidar[sweep], xyz[np.isfinite(xyz @ np.ones(3))])
+
+    def recent(self, frame: int) -> slice:
+        """The frames that a trail spans, ending with `frame`."""
+        times = self.scene.times_us
+        return slice(int(np.searchsorted(times, times[frame] - int(TRAIL_SECONDS * 1e6))), frame + 1)
+
+    def trails(self, frame: int) -> list[np.ndarray]:
+        """For each of the frame's tracks, its recent centres [K, 3], oldest first."""
+        recent, now = self.tracks[self.recent(frame)], self.tracks[frame]
+        ids = np.concatenate([tracks.ids for tracks in recent])
+        centres = np.concatenate([tracks.boxes[:, :3] for tracks in recent])
+        return [
+            centres[ids == n] if n >= 0 else now.boxes[row : row + 1, :3] for row, n in enumerate(now.ids)
+        ]
+
+
+def tell(scene: Scene, tracks: Sequence[Tracks] | None, min_score: float | None) -> Story:
+    """Tracks beside labels are shown as the scorer sees them. With no tracks, the labels take their place."""
+    has_points = has_point_files(scene)
+    if not has_points:
+        log.warning("%s has no point files, so only its boxes are drawn", scene.name)
+    if tracks is None:
+        return Story(scene, "labels", _labels(scene), None, None, 0.0, has_points)
+    if len(tracks) != len(scene):
+        raise ScatrError(f"{scene.name} has {len(scene)} frames, but tracks were given for {len(tracks)}")
+    detections = any((frame.ids < 0).any() for frame in tracks)
+    if detections or scene.labels is None:
+        shown = [frame[frame.scores >= (min_score or 0)] for frame in tracks]
+        subject, labels = "detections" if detections else "tracks", _labels(scene) if scene.labels else None
+        return Story(scene, subject, shown, labels, None, min_score or 0.0, has_points)
+
+    submission = Submission.from_frames(dict(zip(scene.tokens, tracks, strict=True)), "tracking")
+    if min_score is None:
+        min_score = min(THRESHOLDS, key=lambda score: _errors(match_scene(submission, scene, score)))
+    matches = match_scene(submission, scene, min_score)
+    shown, labels = [each.tracks for each in matches], [each.labels for each in matches]
+    return Story(scene, "tracks", shown, labels, matches, min_score, has_points)
+
+
+def arrows(tracks: Tracks) -> np.ndarray:
+    """[N, 2]: each velocity's arrow in metres; zero where it is slow or unknown."""
+    speeds = np.hypot(*tracks.velocities.T)
+    return (
+        np.where((np.isfinite(speeds) & (speeds > LEAST_ARROW_SPEED))[:, None], tracks.velocities, 0)
+        * ARROW_SECONDS
+    )
+
+
+def tags(tracks: Tracks) -> list[str]:
+    return [
+        f"{name} {n}" if n >= 0 else name for name, n in zip(tracks.classes.tolist(), tracks.ids, strict=True)
+    ]
+
+
+def has_point_files(scene: Scene) -> bool:
+    return any((scene.sweeps.root / scene.sweeps.files[sweep]).exists() for sweep in scene.frame_sweeps)
+
+
+def _errors(matches: Sequence[FrameMatches]) -> int:
+    """Misses, false tracks and switches: what MOTA counts."""
+    hits = sum(int((each.track_of_label >= 0).sum()) for each in matches)
+    return sum(len(each.labels) + len(each.tracks) + int(each.switched.sum()) for each in matches) - 2 * hits
+
+
+def _labels(scene: Scene) -> list[Tracks]:
+    if (labels := scene.labels) is None:
+        return [
+            Tracks(np.empty(0, int), np.empty(0, str), np.empty(0), np.empty((0, 7)), np.empty((0, 2)))
+        ] * len(scene)
+    names = np.array(scene.class_names, str)[labels.classes]
+    everything = Tracks(labels.ids, names, np.ones(len(names)), labels.boxes, labels.velocities)
+    return [everything[labels.rows(frame)] for frame in range(len(scene))]

@@ -1,0 +1,152 @@
+"""A frame from above. The map follows the sensor but never turns, so that what is parked keeps its heading."""
+
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from scatr.geometry import footprints
+from scatr.tracks import Tracks
+from scatr.viz import style
+from scatr.viz.legend import Legend
+from scatr.viz.pen import Pen, font, regular_polygon
+from scatr.viz.story import Story, arrows, tags
+
+MAP_SIZE = 720  # pixels
+HEIGHT_SHADES = 8
+BRIGHTEST_HEIGHT, HIGHEST_POINT = 1.6, 4.0  # m above the ground; treetops would hide the traffic
+OWN_RETURNS = 2.0  # m: nearer points are of the vehicle itself, or lost
+_SHADES = np.array(
+    [style.blend(style.LOW_POINT, style.HIGH_POINT, share) for share in np.linspace(0, 1, HEIGHT_SHADES)]
+)
+
+
+class TopDown:
+    def __init__(self, story: Story, range_m: float) -> None:
+        self._story, self._range_m, self._legend = story, range_m, Legend(story, MAP_SIZE)
+        travel = _planar(story.scene.ego_positions[-1] - story.scene.ego_positions[0])
+        upwards = travel / abs(travel) if abs(travel) > 5 else 1j
+        self._scale = MAP_SIZE / 2 / range_m
+        self._turn = 1j / upwards
+        step = 10 ** np.floor(np.log10(range_m / 2))
+        self._rings = np.arange(1, 5) * step * np.ceil(range_m / step / 3)
+        self._rings = self._rings[self._rings < range_m]
+
+    def draw(self, frame: int) -> Image.Image:
+        story, tracks = self._story, self._story.tracks[frame]
+        pen = Pen(self._points(frame))
+        middle = complex(MAP_SIZE / 2, MAP_SIZE / 2)
+        for radius in self._rings:
+            pen.line(
+                middle + np.resize(regular_polygon(120, radius * self._scale), 121), style.LABEL, 0.5, 0.4
+            )
+        pen.trail(self._pixels(frame, story.scene.ego_positions[story.recent(frame)]), style.FAINT_TEXT)
+        pen.sensor(middle)
+        if story.labels is not None:
+            for corners in self._corners(frame, story.labels[frame]):
+                pen.outline(corners, style.LABEL)
+        self._draw_tracks(pen, frame)
+        if story.matches is not None:
+            matches = story.matches[frame]
+            for corners in self._corners(frame, matches.misses):
+                pen.outline(corners, style.MISS)
+            marks = (
+                (pen.miss, matches.misses),
+                (pen.false_track, matches.false_tracks),
+                (pen.switch, matches.switches),
+            )
+            for mark, marked in marks:
+                for centre in self._pixels(frame, marked.boxes):
+                    mark(centre)
+
+        view = pen.finished()
+        for radius in self._rings:
+            corner = middle + radius * self._scale * np.exp(0.25j * np.pi) + 3 + 3j
+            ImageDraw.Draw(view).text((corner.real, corner.imag), f"{radius:g} m", style.FAINT_TEXT, font(10))
+        _write_tags(view, tracks, self._corners(frame, tracks))
+        return self._legend.beside(view, frame)
+
+    def _pixels(self, frame: int, xy: np.ndarray) -> np.ndarray:
+        """World coordinates [..., 2 or more] -> complex [...], with y downwards."""
+        offsets = _planar(xy) - _planar(self._story.scene.ego_positions[frame])
+        return np.conj(offsets * (self._turn * self._scale)) + MAP_SIZE / 2 * (1 + 1j)
+
+    def _corners(self, frame: int, tracks: Tracks) -> np.ndarray:
+        return self._pixels(frame, footprints(tracks.boxes))
+
+    def _points(self, frame: int) -> Image.Image:
+        """Each pixel is as bright as its highest point."""
+        xyz = self._story.points(frame)
+        pixels = self._pixels(frame, xyz)
+        inside = (np.abs(pixels.real - MAP_SIZE / 2) < MAP_SIZE / 2) & (
+            np.abs(pixels.imag - MAP_SIZE / 2) < MAP_SIZE / 2
+        )
+        shades = np.zeros((MAP_SIZE, MAP_SIZE), np.uint8)
+        if inside.any():
+            heights = xyz[:, 2] - np.percentile(xyz[inside, 2], 25)
+            levels = (heights / BRIGHTEST_HEIGHT * HEIGHT_SHADES).clip(0, HEIGHT_SHADES - 1).astype(
+                np.uint8
+            ) + 1
+            levels[heights > HIGHEST_POINT] = 2
+            rows = np.flatnonzero(
+                inside & (np.abs(pixels - MAP_SIZE / 2 * (1 + 1j)) > OWN_RETURNS * self._scale)
+            )
+            rows = rows[np.argsort(levels[rows], kind="stable")]
+            shades[pixels.imag[rows].astype(int), pixels.real[rows].astype(int)] = levels[rows]
+        raised = np.where(shades > 2, shades, 0)  # drawn larger, as a far object has but a few
+        for target, source in ((shades[1:], raised[:-1]), (shades[:, 1:], raised[:, :-1])):
+            np.maximum(target, source, out=target)
+        image = Image.fromarray(shades)
+        image.putpalette([*style.BACKGROUND, *_SHADES.ravel().tolist()])
+        return image.convert("RGB")
+
+    def _draw_tracks(self, pen: Pen, frame: int) -> None:
+        tracks = self._story.tracks[frame]
+        colours = style.colours_of(tracks)
+        for trail, colour in zip(self._story.trails(frame), colours, strict=True):
+            pen.trail(self._pixels(frame, trail), colour)
+        centres, tips = (
+            self._pixels(frame, tracks.boxes),
+            self._pixels(frame, tracks.boxes[:, :2] + arrows(tracks)),
+        )
+        for corners, centre, tip, colour in zip(
+            self._corners(frame, tracks), centres, tips, colours, strict=True
+        ):
+            pen.box(corners, colour)
+            if tip != centre:
+                pen.arrow(centre, tip, colour)
+
+
+def _planar(xy: np.ndarray) -> np.ndarray:
+    return xy[..., 0] + 1j * xy[..., 1]
+
+
+@lru_cache(maxsize=4096)
+def _lettering(text: str) -> Image.Image:
+    """A mask, kept because a tag recurs in frame after frame."""
+    mask = Image.new("L", (int(font(10).getlength(text)) + 1, 12))
+    ImageDraw.Draw(mask).text((0, 0), text, 255, font(10))
+    return mask
+
+
+def _write_tags(view: Image.Image, tracks: Tracks, corners: np.ndarray) -> None:
+    """Each tag goes right or left of its box, and is left out if it would cover a box or an older tag."""
+    taken = np.zeros((MAP_SIZE, MAP_SIZE), bool)
+    low, high = (
+        [bound(part, axis=1).clip(0, MAP_SIZE) for part in (corners.real, corners.imag)]
+        for bound in (np.min, np.max)
+    )
+    bounds = np.column_stack([*low, *high]).astype(int).tolist()
+    for left, top, right, bottom in bounds:
+        taken[top : bottom + 1, left : right + 1] = True
+    texts, colours = tags(tracks), style.colours_of(tracks)
+    for n in np.argsort(tracks.ids, kind="stable"):
+        left, top, right, bottom = bounds[n]
+        mask = _lettering(texts[n].replace("pedestrian", "ped"))
+        y = (top + bottom - mask.height) // 2
+        for x in (right + 6, left - 6 - mask.width) if right > 0 and left < MAP_SIZE else ():
+            area = taken[max(y, 0) : y + mask.height, max(x, 0) : x + mask.width]
+            if area.size == mask.width * mask.height and not area.any():
+                area[:] = True
+                view.paste(colours[n], (x, y), mask)
+                break

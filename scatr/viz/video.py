@@ -1,0 +1,50 @@
+"""Pictures into a GIF or an MP4."""
+
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from scatr.viz import style
+
+
+def write_gif(path: Path, pictures: Iterable[Image.Image], seconds_each: float) -> None:
+    """One palette serves every frame, so that no colour flickers."""
+    palette = _palette()
+    frames: Iterator[Image.Image] = (
+        each.quantize(palette=palette, dither=Image.Dither.NONE) for each in pictures
+    )
+    milliseconds = max(round(1000 * seconds_each), 20)  # browsers slow down anything shorter
+    next(frames).save(
+        path, save_all=True, append_images=frames, duration=milliseconds, loop=0, optimize=False
+    )
+
+
+def _palette() -> Image.Image:
+    """Each ink, blended with the background as smooth edges blend it."""
+    marks = [style.MISS, style.FALSE_TRACK, *style.ID_COLOURS]
+    colours = [style.BACKGROUND, style.PANEL, style.RING, style.SWITCH, style.LABEL, style.FAINT_TEXT]
+    colours += [style.blend(style.LOW_POINT, style.HIGH_POINT, share) for share in np.linspace(0, 1, 8)]
+    colours += [style.blend(style.PANEL, style.TEXT, share) for share in np.linspace(0.2, 1, 9)]
+    colours += [
+        style.blend(style.BACKGROUND, ink, share) for ink in marks for share in (0.15, 0.3, 0.5, 0.75, 1)
+    ]
+    image = Image.new("P", (1, 1))
+    image.putpalette([channel for colour in colours for channel in colour])
+    return image
+
+
+def write_mp4(path: Path, pictures: Iterable[Image.Image], seconds_each: float) -> None:
+    """H.264 in yuv420p, which every browser and player shows. Only one picture is held at a time."""
+    import av
+
+    rate = Fraction(1 / seconds_each).limit_denominator(1000)
+    with path.open("wb") as file, av.open(file, "w", format="mp4") as video:
+        stream = video.add_stream("h264", rate=rate, options={"crf": "20", "preset": "veryfast"})
+        for n, picture in enumerate(pictures):
+            if n == 0:
+                stream.width, stream.height, stream.pix_fmt = *picture.size, "yuv420p"
+            video.mux(stream.encode(av.VideoFrame.from_image(picture)))
+        video.mux(stream.encode())
