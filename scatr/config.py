@@ -27,7 +27,7 @@ class DataSettings(Struct, frozen=True, forbid_unknown_fields=True):
     # A split, or scene names with commas between. Unset: the folder's usual training split, or else all
     # the scenes outside `val_split`.
     train_split: str = ""
-    # Unset: the folder's usual validation split, if `train_split` is unset too. "none" never validates.
+    # Unset: the split that goes with the training split, as val with train. "none" never validates.
     val_split: str = ""
     # The classes to learn; empty for all of the dataset's.
     classes: tuple[str, ...] = ()
@@ -51,7 +51,7 @@ def load_config(path: Path | str, overrides: Sequence[str] = ()) -> Config:
     """Read a recipe. One that ships with the package is found by name from any folder."""
     values = _read_values(find_config(path), ())
     values.update(_parse_override(override) for override in overrides)
-    return with_values(Config(), values)
+    return with_values(Config(), values, f"{path} with its overrides" if overrides else str(path))
 
 
 def find_config(path: Path | str, folder: Path = Path()) -> Path:
@@ -73,8 +73,8 @@ def read_toml(path: Path) -> Table:
         raise ScatrError(f"{path} is not valid TOML: {error}") from error
 
 
-def with_values(config: Config, values: Mapping[str, Any]) -> Config:
-    """`config` with some `section.key` values replaced, and checked."""
+def with_values(config: Config, values: Mapping[str, Any], source: str = "config") -> Config:
+    """`config` with some `section.key` values replaced, and checked. Errors name `source`."""
     table = msgspec.to_builtins(config)
     for key, value in values.items():
         _check_key(key)
@@ -86,7 +86,7 @@ def with_values(config: Config, values: Mapping[str, Any]) -> Config:
         problem, _, place = str(error).partition(" - at `$.")
         key = place.rstrip("`")
         given = f" = {values[key]!r}" if key in values else ""
-        raise ScatrError(f"config: {key}{given}: {problem}") from error
+        raise ScatrError(f"{source}: {key}{given}: {problem}") from error
 
 
 def config_values(config: Config) -> Table:
@@ -117,7 +117,11 @@ def _read_values(path: Path, children: tuple[Path, ...]) -> Table:
         )
     values: Table = {}
     if "base" in table:
-        values = _read_values(find_config(str(table.pop("base")), path.parent), (*children, path.resolve()))
+        try:
+            base = find_config(str(table.pop("base")), path.parent)
+        except ScatrError as error:
+            raise ScatrError(f"{path}: base = {error}") from error
+        values = _read_values(base, (*children, path.resolve()))
     for key, value in flatten(table):
         _check_key(key, f"{path}: ")
         values[key] = value
@@ -128,6 +132,8 @@ _DEFAULTS = config_values(Config())
 
 
 def _check_key(key: str, where: str = "") -> None:
+    if key.startswith("clips.paste."):
+        raise ScatrError(f"{where}set clips.paste as a whole, as in 'clips.paste={{car=2, bus=4}}'")
     if key not in _DEFAULTS:
         elsewhere = [known for known in _DEFAULTS if known.split(".")[1] == key.split(".")[-1]]
         hint = suggestion(key, elsewhere) or suggestion(key, _DEFAULTS)

@@ -1,15 +1,18 @@
 """Working as one of several processes under `torchrun`. Alone, every function here is a no-op."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import reduce
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
 
@@ -53,6 +56,8 @@ class Ranks:
 
 @contextmanager
 def join_ranks(device: torch.device) -> Iterator[Ranks]:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # or NCCL and pinned memory would take up room on the first GPU
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield Ranks()
         return
@@ -61,7 +66,30 @@ def join_ranks(device: torch.device) -> Iterator[Ranks]:
     try:
         yield Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=patience))
     finally:
-        dist.destroy_process_group()
+        # After an error NCCL would wait here for the other ranks, while they wait for this one to exit.
+        if device.type == "cpu" or sys.exc_info()[1] is None:
+            dist.destroy_process_group()
+
+
+def replicate(model: nn.Module, device: torch.device) -> DistributedDataParallel:
+    """`model` as the first rank has it, with gradients averaged over all ranks."""
+    parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if device.type == "cpu":
+        parallel.register_comm_hook(None, _mean_in_rank_order)
+    return parallel
+
+
+def _mean_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A ring adds in an order that depends on the buckets, which DDP lays out anew after a process's first
+    step. With three ranks or more, a resumed run would then differ in its last bits."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
+    gathered = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
+
+    def mean(done: torch.futures.Future) -> Tensor:
+        done.wait()  # raises if a rank has gone
+        return reduce(torch.add, parts) / len(parts)
+
+    return gathered.then(mean)
 
 
 def mean_over_ranks(value: Tensor) -> Tensor:

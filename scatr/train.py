@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from scatr.cli import run
-from scatr.config import find_config, load_config, with_values
+from scatr.config import SHIPPED, find_config, load_config, with_values
 
 if TYPE_CHECKING:
     from scatr.training.plan import Plan
@@ -29,7 +29,7 @@ def main(
     """Train a tracker. The same command again resumes it."""
     overrides = list(words or ())
     named = overrides and ("=" not in overrides[0] or overrides[0].endswith(".toml"))
-    recipe = find_config(overrides.pop(0) if named else "configs/demo.toml")
+    recipe = find_config(overrides.pop(0) if named else SHIPPED / "demo.toml")
     config = load_config(recipe, overrides)
     if root := data or config.data.root:
         config = with_values(config, {"data.root": str(Path(root).expanduser().resolve())})
@@ -40,7 +40,7 @@ def main(
     from scatr.training.initial import inherit_model
     from scatr.training.loop import train
 
-    config = inherit_model(config, keep=[override.partition("=")[0].strip() for override in overrides])
+    config = inherit_model(config, [override.partition("=")[0].strip() for override in overrides], folder)
     chosen = choose_device(device)
     with join_ranks(chosen) as ranks:
         if not ranks.is_first:
@@ -54,9 +54,10 @@ def _show_result(folder: Path, plan: "Plan") -> None:
     from scatr.metrics import read_submission
     from scatr.metrics.report import format_summary
     from scatr.training.run_folder import METRICS_FILE, TRACKS_FILE
-    from scatr.viz import render_scene
 
     if plan.val_scenes:
+        from scatr.viz import render_scene
+
         print(f"\n{format_summary(json.loads((folder / METRICS_FILE).read_bytes()))}\n")
         scene, tracks = plan.val_scenes[0], read_submission(folder / TRACKS_FILE)
         render_scene(folder / "tracks.gif", scene, [tracks.frame(token) for token in scene.tokens])

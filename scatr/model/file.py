@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import safetensors.torch
@@ -26,9 +27,9 @@ class ModelCard(msgspec.Struct, frozen=True):
     model: ModelSettings
     points: PointFormat
     tracking: TrackingSettings
-    class_names: tuple[str, ...]
+    class_names: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
     tracked_classes: tuple[str, ...]
-    groups: int  # query groups in training
+    groups: Annotated[int, msgspec.Meta(ge=1, le=1024)]  # query groups in training
     interval: float  # median seconds between training frames
     config: str = ""  # the whole recipe as TOML, for the record
     version: int = VERSION
@@ -79,4 +80,6 @@ def load_model(run_or_file: str | os.PathLike[str]) -> tuple[ModelCard, Scatr]:
         raise ScatrError(
             f"{run_or_file} is damaged: its weights do not fit the model it describes"
         ) from error
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise ScatrError(f"{run_or_file} is damaged: some of its weights are not finite")
     return card, model.eval()

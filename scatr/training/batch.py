@@ -1,7 +1,7 @@
 """Samples padded into tensors, and the loader that delivers each step's batches."""
 
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from scatr.data.clips import ClipStream
 from scatr.data.sample import Sample
+from scatr.errors import ScatrError
 from scatr.model.boxes import encode_boxes
 from scatr.model.lidar import PointBatch
 from scatr.model.queries import Motion
@@ -73,13 +74,16 @@ class _Steps(Dataset):
     def __init__(self, stream: ClipStream, slots: np.ndarray) -> None:
         self.stream, self.slots = stream, slots
 
-    def __getitem__(self, step: int) -> list[Batch]:
-        return [collate([self.stream.sample(step, int(slot)) for slot in row]) for row in self.slots]
+    def __getitem__(self, step: int) -> list[Batch] | Exception:
+        try:
+            return [collate([self.stream.sample(step, int(slot)) for slot in row]) for row in self.slots]
+        except (ScatrError, OSError) as error:
+            return error  # raised in a worker, its message would be replaced by a traceback
 
 
 def load_steps(
     stream: ClipStream, slots: np.ndarray, steps: range, workers: int, device: torch.device
-) -> Iterator[list[Batch]]:
+) -> Generator[list[Batch], None, None]:
     """For each of `steps`, one batch per row of `slots` [micro-batches, batch size]."""
     loader = DataLoader(
         _Steps(stream, slots),
@@ -89,7 +93,10 @@ def load_steps(
         pin_memory=device.type == "cuda",
         worker_init_fn=_outlive_signals,
     )
-    return (to_device(batches, device) for batches in loader)
+    for batches in loader:
+        if isinstance(batches, Exception):
+            raise batches
+        yield to_device(batches, device)
 
 
 def _outlive_signals(worker: int) -> None:

@@ -18,6 +18,7 @@ from scatr.model.lidar import SparseBackbone
 from scatr.model.network import Scatr
 from scatr.model.pretrained import load_backbone
 from scatr.training.plan import Plan
+from scatr.training.run_folder import RESUME_FILE
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +37,15 @@ def check_start(config: Config) -> None:
         )
 
 
-def inherit_model(config: Config, keep: Sequence[str]) -> Config:
-    """With `train.start_from`, take that model's shape and point format, except for the keys in `keep`."""
+def inherit_model(config: Config, keep: Sequence[str], folder: Path | None = None) -> Config:
+    """With `train.start_from`, take that model's shape and point format, except for the keys in `keep`.
+
+    A run that resumes in `folder` takes them from its own checkpoint, as the source may be gone by then.
+    """
     if not config.train.start_from:
         return config
-    card = read_model_file(config.train.start_from)[0]
+    own = folder and folder / RESUME_FILE
+    card = read_model_file(own if own and own.exists() else config.train.start_from)[0]
     stored = config_values(Config(model=card.model, points=card.points))
     inherited = (key for key in stored if key.startswith(("model.", "points.")) and key not in keep)
     return with_values(config, {key: stored[key] for key in inherited})
@@ -56,7 +61,7 @@ def initial_model(config: Config, plan: Plan) -> Scatr:
         path = Path(config.model.backbone_checkpoint).expanduser()
         log.info("%s", load_backbone(path, model.backbone.encoder, model.backbone.second))
     if isinstance(model.anchors, LearnedAnchors):
-        centres = _label_centres(plan.train_scenes, config.model.point_range)
+        centres = _label_centres(plan.train_scenes, plan.card)
         count = min(len(centres), len(model.anchors.boxes))  # any others stay where chance put them
         if count:
             model.anchors.boxes.data[:count, :3] = kmeans(centres, count)
@@ -74,15 +79,16 @@ def kmeans(points: Tensor, count: int, rounds: int = 20) -> Tensor:
     return centres
 
 
-def _label_centres(scenes: Sequence[Scene], point_range: Sequence[float]) -> Tensor:
+def _label_centres(scenes: Sequence[Scene], card: ModelCard) -> Tensor:
     """[N, 3], each in its sensor's frame, from frames spread evenly over the scenes."""
     frames = [(scene, frame) for scene in scenes for frame in range(len(scene))]
     found = []
     for scene, frame in frames[:: len(frames) // KMEANS_FRAMES + 1]:
-        assert scene.labels is not None
-        rows, pose = scene.labels.rows(frame), scene.sweeps.world_from_lidar[scene.frame_sweeps[frame]]
-        found.append(boxes_to_sensor(pose, scene.labels.boxes[rows], scene.labels.velocities[rows])[0][:, :3])
-    centres = np.concatenate(found)
+        labels = scene.require_labels()
+        rows = labels.rows(frame)
+        boxes, _ = boxes_to_sensor(scene.world_from_lidar(frame), labels.boxes[rows], labels.velocities[rows])
+        found.append(boxes[scene.classes_among(card.class_names)[rows] >= 0, :3])
+    centres, point_range = np.concatenate(found), card.model.point_range
     inside = ((centres >= point_range[:3]) & (centres < point_range[3:])).all(1)
     return torch.from_numpy(centres[inside]).float()
 

@@ -1,6 +1,6 @@
 """The state of a training run, the step that advances it, and its checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from scatr.config import Config
+from scatr.data.cache import digest
 from scatr.data.clips import ClipStream
 from scatr.device import autocast
 from scatr.errors import ScatrError
 from scatr.model.file import read_model_file, save_model
 from scatr.model.network import Scatr
-from scatr.ranks import Ranks
+from scatr.ranks import Ranks, replicate
 from scatr.training.batch import Batch, load_steps, to_device
 from scatr.training.objective import Objective
 from scatr.training.optimizer import ScheduledOptimizer
@@ -41,21 +41,20 @@ class Learner:
         self.objective = Objective(config.train, config.loss, plan.card.class_names, config.model.point_range)
         self.objective.to(device)
         self.optimizer = ScheduledOptimizer(model, config.train, plan.steps, plan.frames_per_step)
-        self.parallel = None
-        if ranks.count > 1:
-            self.parallel = DistributedDataParallel(model, process_group=None, gradient_as_bucket_view=True)
+        self.parallel = replicate(model, device) if ranks.count > 1 else None
         self.tracks = [self.objective.no_tracks(model) for _ in range(config.train.accumulate)]
         self.step = 0
+        self.validation_due = False  # at this step, and not done yet
         self.best_score = -1.0  # of the validations so far
 
-    def batches(self) -> Iterator[list[Batch]]:
+    def batches(self) -> Generator[list[Batch], None, None]:
         """This rank's batches for each of the remaining steps."""
         config, plan = self.config, self.plan
         stream = ClipStream(
             plan.train_scenes,
             plan.card.class_names,
             config.points,
-            config.clips,
+            plan.clips,
             config.model.point_range,
             seed=config.train.seed,
             slots=plan.frames_per_step,
@@ -78,10 +77,16 @@ class Learner:
             results.append(result)
         norm = self.optimizer.step(self.step)
         self.step += 1
+        validations = self.config.train.validations
+        self.validation_due = self.step * validations % self.plan.steps < validations
         return [
             StepReport({name: loss.detach() for name, loss in result.losses.items()}, norm, result.confidence)
             for result in results
         ]
+
+    def is_finite(self) -> bool:
+        values = [value for value in self.model.state_dict().values() if value.is_floating_point()]
+        return bool(torch.nn.utils.get_total_norm(values).isfinite())
 
     def share_statistics(self) -> None:
         """Give every rank the first one's batch-norm statistics, so that all hold the very same model."""
@@ -91,34 +96,57 @@ class Learner:
 
     def save(self, path: Path) -> None:
         """Called on every rank; the first one writes."""
-        live = self.ranks.gather([leaf.cpu() for leaf in tree_leaves(self.tracks)])
+        own = tree_leaves(self.tracks)
+        live = self.ranks.merge({f"tracks/{self.ranks.index}.{i}": leaf.cpu() for i, leaf in enumerate(own)})
         if self.ranks.is_first:
             extra = {
                 "step": torch.tensor(self.step),
-                "plan": self._plan_summary(),
+                "validation_due": torch.tensor(self.validation_due),
                 "best_score": torch.tensor(self.best_score, dtype=torch.float64),
+                "processes": torch.tensor(self.ranks.count),
+                "data": torch.tensor(self._data_digest()),
                 **{f"optimizer/{name}": value for name, value in self.optimizer.tensors().items()},
-                **{f"tracks/{i}": torch.stack(leaves) for i, leaves in enumerate(zip(*live, strict=True))},
+                **live,
             }
             save_model(path, self.plan.card, self.model, extra)
 
     def restore(self, path: Path) -> None:
         _, weights, extra = read_model_file(path)
-        if not torch.equal(extra["plan"], self._plan_summary()):
-            processes, frames = extra["plan"].tolist()
+        try:
+            self._check_origin(path.parent, int(extra["processes"]), int(extra["data"]))
+            self._load(weights, extra)
+        except (KeyError, IndexError, RuntimeError) as error:
+            raise ScatrError(f"{path} is damaged, or is not a checkpoint of this run") from error
+
+    def _check_origin(self, folder: Path, processes: int, data: int) -> None:
+        if processes != self.ranks.count:
+            raise ScatrError(f"{folder} began with {processes} process(es), and must resume with as many")
+        if data != self._data_digest():
             raise ScatrError(
-                f"{path.parent} must resume as it began, with {processes} process(es) and {frames} frames"
+                f"{folder} began on other scenes or labels than data.root, {self.plan.dataset.root}, "
+                "holds now. Choose a new --out."
             )
+
+    def _load(self, weights: dict[str, Tensor], extra: dict[str, Tensor]) -> None:
         self.step, self.best_score = int(extra["step"]), float(extra["best_score"])
+        self.validation_due = bool(extra["validation_due"])
         self.model.load_state_dict(weights)
         prefix = "optimizer/"
-        self.optimizer.restore({k.removeprefix(prefix): v for k, v in extra.items() if k.startswith(prefix)})
+        # Copies, or the file would stay mapped, and hold its disk space, after it is replaced.
+        self.optimizer.restore(
+            {name.removeprefix(prefix): extra[name].clone() for name in extra if name.startswith(prefix)}
+        )
         leaves, structure = tree_flatten(self.tracks)
-        stored = [extra[f"tracks/{i}"][self.ranks.index].clone() for i in range(len(leaves))]
+        stored = [extra[f"tracks/{self.ranks.index}.{i}"].clone() for i in range(len(leaves))]
         self.tracks = to_device(tree_unflatten(stored, structure), self.device)
 
-    def _plan_summary(self) -> Tensor:
-        return torch.tensor([self.ranks.count, sum(map(len, self.plan.train_scenes))])
+    def _data_digest(self) -> int:
+        """Of whole numbers and names alone: a pose's last bit may differ between machines."""
+        parts: list[object] = [self.plan.card.class_names]
+        for scene in self.plan.train_scenes + self.plan.val_scenes:
+            labels = scene.require_labels()
+            parts += [scene.name, scene.times_us, labels.offsets, labels.ids, labels.classes]
+        return int(digest(*parts)[:15], 16)
 
     def _forward(self, *inputs: object) -> object:
         with autocast(self.device, self.config.train.precision):
@@ -129,6 +157,7 @@ class Learner:
             np.random.SeedSequence([self.config.train.seed, self.step, self.ranks.index]).generate_state(1)[0]
         )
         if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+            with torch.cuda.device(self.device):
+                torch.cuda.manual_seed(seed)
         else:
             torch.default_generator.manual_seed(seed)

@@ -2,15 +2,19 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from types import TracebackType
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from scatr.training.learner import StepReport
+from scatr.training.run_folder import LOG_FOLDER
 
 PLAIN_LINES = 20  # progress lines in a log file or pipe, where no bar can be drawn
 PLAIN_SECONDS = 300
@@ -32,10 +36,36 @@ def average_reports(reports: Sequence[StepReport]) -> dict[str, float]:
     }
 
 
+class ScalarLog:
+    """A TensorBoard event file, written at once.
+
+    `SummaryWriter` writes from a thread, which on a full disk dies with a traceback and can hang its owner.
+    """
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        folder.mkdir(exist_ok=True)
+        self.path = folder / f"events.out.tfevents.{time.time():.6f}"
+        self._append(Event(file_version="brain.Event:2"))
+        # Tells readers to drop the steps from here on that an earlier process logged but did not save.
+        self._append(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        self._append(Event(step=step, summary=Summary(value=scalars)))
+
+    def _append(self, event: Event) -> None:
+        event.wall_time = time.time()
+        try:
+            with self.path.open("ab") as file:
+                RecordWriter(file).write(event.SerializeToString())
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from error
+
+
 class Monitor:
     def __init__(self, folder: Path, step: int, steps: int, frames_per_step: int) -> None:
         self.steps, self.frames_per_step = steps, frames_per_step
-        self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        self.board = ScalarLog(folder / LOG_FOLDER, step + 1)
         self.console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         self.bar = Progress(
             BarColumn(bar_width=None),
@@ -44,6 +74,7 @@ class Monitor:
             TextColumn("{task.description}"),
             console=self.console,
             refresh_per_second=2,
+            speed_estimate_period=1800,  # must span several reports, however slow the steps
             disable=not self.console.is_terminal,
         )
         self.task = self.bar.add_task("", total=steps, completed=step)
@@ -56,13 +87,12 @@ class Monitor:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         if self.console.is_terminal:
             self.bar.stop()
-        self.board.close()
 
     def training(self, step: int, values: Mapping[str, float]) -> None:
         now = time.monotonic()
         rate = (step - self.logged[0]) * self.frames_per_step / (now - self.logged[1])
         self.logged = step, now
-        self._record(step, {**values, "train/frames_per_second": rate})
+        self.board.add(step, {**values, "train/frames_per_second": rate})
         status = (
             f"loss {values['train/loss']:.2f}  newborn {values['train/newborn_confidence']:.2f}  "
             f"track {values['train/track_confidence']:.2f}  {rate:.3g} frames/s"
@@ -72,14 +102,10 @@ class Monitor:
         if not self.console.is_terminal and (due or step == self.steps):
             self.printed = step, now
             left = round((self.steps - step) * (now - self.started[1]) / (step - self.started[0]))
-            self.console.print(f"step {step}/{self.steps}  {left // 60}:{left % 60:02} left  {status}")
+            self.console.print(f"step {step}/{self.steps}  {timedelta(seconds=left)} left  {status}")
 
     def validation(self, step: int, values: Mapping[str, float]) -> None:
         self.logged = step, time.monotonic()
-        self._record(step, {f"val/{name}": value for name, value in values.items()})
+        self.board.add(step, {f"val/{name}": value for name, value in values.items()})
         figures = "  ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in values.items())
         self.console.print(f"step {step} validation: {figures}")
-
-    def _record(self, step: int, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            self.board.add_scalar(name, value, step)

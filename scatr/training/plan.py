@@ -5,9 +5,11 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from scatr.config import Config, config_text
 from scatr.data import Dataset, Scene, open_dataset
+from scatr.data.settings import ClipSettings
 from scatr.data.sweeps import check_files
 from scatr.errors import ScatrError, some_of, suggestion
 from scatr.model.file import ModelCard
@@ -25,6 +27,7 @@ class Plan:
     val_scenes: list[Scene]
     val_split: str
     card: ModelCard
+    clips: ClipSettings  # the config's, pasting only what the model learns
     frames_per_step: int  # over all processes
     steps: int
 
@@ -38,12 +41,13 @@ def make_plan(config: Config, processes: int) -> Plan:
     if not train_split and val_split in ("", "none"):
         train_split, usual_val = _usual_splits(dataset)
         val_split = val_split or usual_val
+    elif not val_split and dict(USUAL_SPLITS).get(train_split) in dataset.named_splits():
+        val_split = dict(USUAL_SPLITS)[train_split]
     train_scenes, val_scenes = _choose_scenes(dataset, train_split, val_split)
     check_files(list({scene.name: scene for scene in train_scenes + val_scenes}.values()), config.points)
 
-    class_names = tuple(dict.fromkeys(config.data.classes)) or dataset.class_names
-    for name in set(class_names) - set(dataset.class_names):
-        raise ScatrError(f"data.classes: the dataset has no {name!r}.{suggestion(name, dataset.class_names)}")
+    class_names = _choose_classes(config, dataset)
+    pasted = {name: count for name, count in config.clips.paste.items() if name in class_names}
     gaps = np.concatenate([np.diff(scene.times_us) for scene in train_scenes]) / 1e6
     card = ModelCard(
         model=config.model,
@@ -59,7 +63,19 @@ def make_plan(config: Config, processes: int) -> Plan:
     steps = config.train.steps or math.ceil(
         config.train.epochs * sum(map(len, train_scenes)) / frames_per_step
     )
-    return Plan(dataset, train_scenes, val_scenes, val_split, card, frames_per_step, steps)
+    clips = replace(config.clips, paste=pasted)
+    return Plan(dataset, train_scenes, val_scenes, val_split, card, clips, frames_per_step, steps)
+
+
+def _choose_classes(config: Config, dataset: Dataset) -> tuple[str, ...]:
+    known = dataset.class_names
+    for key, names in (("data.classes", config.data.classes), ("clips.paste", config.clips.paste)):
+        for name in (name for name in names if name not in known):
+            raise ScatrError(f"{key}: the dataset has no {name!r}.{suggestion(name, known)}")
+    chosen = tuple(dict.fromkeys(config.data.classes)) or known
+    if unlearned := [name for name in dataset.tracked_classes if name not in chosen]:
+        log.info("Not learned, so counted as 0 in AMOTA and mAP where labelled: %s", some_of(unlearned))
+    return chosen
 
 
 def _choose_scenes(dataset: Dataset, train_split: str, val_split: str) -> tuple[list[Scene], list[Scene]]:

@@ -1,52 +1,74 @@
 """A run's folder. One config and one process own it, so a run is never overwritten."""
 
+import errno
+import fcntl
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from scatr.config import Config, config_text, config_values, load_config
 from scatr.errors import ScatrError, some_of
 from scatr.files import write_atomically
 
+log = logging.getLogger(__name__)
+
 CONFIG_FILE = "config.toml"
 RESUME_FILE = "resume.safetensors"
 METRICS_FILE = "metrics.json"
 TRACKS_FILE = "val_tracks.json"
+LOG_FOLDER = "tensorboard"
 LOCK_FILE = ".lock"
 # These change nothing in what is learned.
 FREE_KEYS = ("data.workers", "train.checkpoint_seconds")
 
 
 def check_folder(folder: Path, config: Config) -> None:
-    """Raise unless `folder` is absent, empty, or holds a run of this config."""
-    if (folder / CONFIG_FILE).is_file():
-        stored, wanted = config_values(load_config(folder / CONFIG_FILE)), config_values(config)
-        changes = [
-            f"{key} ({stored[key]!r} there, {wanted[key]!r} now)"
-            for key in wanted
-            if stored[key] != wanted[key] and key not in FREE_KEYS
-        ]
-        if changes:
+    """Raise unless `folder` is absent, empty, holds a run of this config, or one that saved nothing."""
+    if not (folder / CONFIG_FILE).is_file():
+        if folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
+            raise ScatrError(f"{folder} is not empty and holds no run. Choose a new --out.")
+    elif not _saved_nothing(folder):
+        if changes := _changes(load_config(folder / CONFIG_FILE), config):
             raise ScatrError(
                 f"{folder} holds a run of another config: {some_of(changes, 12)}. Choose a new --out."
             )
-    elif folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
-        raise ScatrError(f"{folder} is not empty and holds no run. Choose a new --out.")
+        if any(folder.glob("*.safetensors")) and not (folder / RESUME_FILE).exists():
+            raise ScatrError(
+                f"{folder} holds a model but no {RESUME_FILE} to go on from. Choose a new --out."
+            )
 
 
 @contextmanager
 def claim_folder(folder: Path, config: Config) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / LOCK_FILE).acquire(timeout=0)
-    except Timeout as error:
-        raise ScatrError(f"another process is training in {folder}") from error
-    with lock:
+    with (folder / LOCK_FILE).open("a") as lock:
+        try:
+            # Not flock: loader workers would inherit it, and they outlive a killed trainer by seconds.
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise ScatrError(f"another process is training in {folder}") from error
+            log.warning("%s cannot be locked (%s): start no second run in it", folder, error.strerror)
         check_folder(folder, config)
         for leftover in folder.glob(".partial-*"):  # of a process that was killed while writing
             leftover.unlink()
-        if not (folder / CONFIG_FILE).exists():
+        if not (folder / CONFIG_FILE).exists() or _saved_nothing(folder):
             write_atomically(folder / CONFIG_FILE, config_text(config).encode())
         yield
+
+
+def _saved_nothing(folder: Path) -> bool:
+    """True of a run that failed before its first checkpoint, say for want of memory. Its folder is free."""
+    return {entry.name for entry in folder.glob("[!.]*")} == {CONFIG_FILE, LOG_FOLDER}
+
+
+def _changes(stored: Config, wanted: Config) -> list[str]:
+    # A dataset may move, as to each job's own scratch disk. The checkpoint tells whether it is the same one.
+    moved = () if Path(stored.data.root).exists() else ("data.root",)
+    before, now = config_values(stored), config_values(wanted)
+    return [
+        f"{key} ({before[key]!r} there, {now[key]!r} now)"
+        for key in now
+        if before[key] != now[key] and key not in (*FREE_KEYS, *moved)
+    ]

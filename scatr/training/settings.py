@@ -18,7 +18,7 @@ class TrainSettings(Struct, frozen=True, forbid_unknown_fields=True):
     batch_size: Annotated[int, Meta(ge=1, le=1024)] = 2
     # Forward passes per step, each following its own clips.
     accumulate: Annotated[int, Meta(ge=1, le=1024)] = 1
-    seed: Natural = 0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     # A run folder or model file to fine-tune. Its `model` section replaces this config's.
     start_from: str = ""
 

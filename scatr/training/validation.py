@@ -1,6 +1,7 @@
 """Validation: the official scores, and the paper's measures of what the queries do."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,7 +80,13 @@ class QueryMeasures:
         }
 
 
-def validate(tracker: Tracker, scenes: list[Scene], weights: LossSettings, ranks: Ranks) -> Validation | None:
+def validate(
+    tracker: Tracker,
+    scenes: list[Scene],
+    weights: LossSettings,
+    ranks: Ranks,
+    after_frame: Callable[[], None],
+) -> Validation | None:
     """Every rank tracks its share of the scenes; the first one scores them all."""
     measures: dict[str, QueryMeasures] = defaultdict(QueryMeasures)
 
@@ -88,6 +95,7 @@ def validate(tracker: Tracker, scenes: list[Scene], weights: LossSettings, ranks
         assert followed is not None
         ids, queries = _match_freely(followed, tracker.card, scene, frame, weights)
         measures[scene.name].add(ids, queries, followed.predictions.confidence.numpy(), followed.carried)
+        after_frame()
 
     results = track_scenes(tracker, scenes, ranks, with_detections=True, after_frame=measure)
     totals = ranks.merge({name: scene.totals for name, scene in measures.items()})
@@ -105,16 +113,14 @@ def _match_freely(
     followed: FollowedFrame, card: ModelCard, scene: Scene, frame: int, weights: LossSettings
 ) -> tuple[np.ndarray, np.ndarray]:
     """-> the IDs of the frame's objects that have a query, and those queries."""
-    labels = scene.labels
-    assert labels is not None
+    labels = scene.require_labels()
     rows = labels.rows(frame)
     boxes, velocities = boxes_to_sensor(
         followed.world_from_lidar, labels.boxes[rows], labels.velocities[rows]
     )
-    known = np.array([card.class_names.index(n) if n in card.class_names else -1 for n in scene.class_names])
-    classes, bounds = known[labels.classes[rows]], card.model.point_range
+    classes, bounds = scene.classes_among(card.class_names)[rows], card.model.point_range
     inside = ((boxes[:, :2] >= bounds[:2]) & (boxes[:, :2] < bounds[3:5])).all(1)
-    used = inside & (classes >= 0) & (labels.lidar_points[rows] > 0)
+    used = inside & (classes >= 0) & (labels.lidar_points[rows] != 0)
 
     ids = labels.ids[rows][used]
     states = encode_boxes(torch.from_numpy(boxes[used]), torch.from_numpy(velocities[used])).float()
