@@ -50,16 +50,19 @@ class Grid(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError(f"two rows are named {repeated[0]!r}")
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("a seed is given twice")
-        if any("train.seed" in override_keys(part.overrides) for part in (self, *self.rows)):
+        if "train.seed" in [*override_keys(self.overrides), *self.varied_keys]:
             raise ValueError("set `seeds` or --seeds, not train.seed")
+
+    @property
+    def varied_keys(self) -> set[str]:
+        return {key for row in self.rows for key in override_keys(row.overrides)}
 
 
 def load_grid(path: Path | str, overrides: Sequence[str] = (), seeds: str | None = None) -> Grid:
     """Read a grid, with the command line's overrides and seeds. A shipped one is found from any folder."""
     file = _find_grid(path, Path())
     grid = _checked({**_read_table(file, ()), "name": file.stem}, str(file))
-    varied = {key for row in grid.rows for key in override_keys(row.overrides)}
-    if clashes := [key for key in override_keys(overrides) if key in varied]:
+    if clashes := [key for key in override_keys(overrides) if key in grid.varied_keys]:
         raise ScatrError(f"the rows of {file} set {some_of(clashes)}, so the command line cannot")
     table = {**msgspec.to_builtins(grid), "overrides": [*grid.overrides, *overrides]}
     if seeds is not None:
