@@ -1,5 +1,7 @@
 """The nuScenes object classes."""
 
+from collections.abc import Sequence
+
 TRACKING_CLASSES = ("car", "truck", "bus", "trailer", "pedestrian", "motorcycle", "bicycle")
 DETECTION_CLASSES = (*TRACKING_CLASSES, "construction_vehicle", "barrier", "traffic_cone")
 
@@ -30,3 +32,9 @@ CLASS_OF_CATEGORY = {
     "movable_object.barrier": "barrier",
     "movable_object.trafficcone": "traffic_cone",
 }
+
+
+def tracked_among(names: Sequence[str]) -> tuple[str, ...]:
+    """The classes that are tracked: of nuScenes' names those that its benchmark tracks, of any others all."""
+    tracked = tuple(name for name in TRACKING_CLASSES if name in names)
+    return tracked if tracked and set(names) <= set(DETECTION_CLASSES) else tuple(names)

@@ -12,8 +12,8 @@ from scatr.files import write_atomically
 
 
 def main(
-    results: Annotated[Path, Argument(help="A tracking or detection submission (JSON).")],
-    data: Annotated[Path, Option(help="The dataset folder. No point file is read.")],
+    results: Annotated[Path, Argument(help="A tracking or detection submission (JSON or CSV).")],
+    data: Annotated[Path, Option(help="A nuScenes folder, or a folder of scans with labels.")],
     split: Annotated[
         str | None,
         Option(help="A split, or scene names joined by commas. Default: the scenes that RESULTS covers."),
@@ -29,9 +29,12 @@ def main(
     from scatr.metrics.coverage import find_coverage
     from scatr.metrics.report import format_summary
     from scatr.metrics.selection import all_tokens
+    from scatr.metrics.table import is_table
 
     if official and (plot or failures):
         raise ScatrError("--official gives only the scores: drop --plot and --failures")
+    if official and is_table(results):
+        raise ScatrError(f"--official takes a JSON submission, not {results}")
     _check_outputs(results, out, plot, failures)
     dataset = open_dataset(data)
     submission = metrics.read_submission(results)

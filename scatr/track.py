@@ -1,27 +1,33 @@
-"""`scatr track`: write a nuScenes tracking submission."""
+"""`scatr track`: write tracks, as a nuScenes submission or a CSV."""
 
 import logging
+import re
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from scatr.classes import tracked_among
 from scatr.cli import run
 from scatr.errors import ScatrError, some_of
 
 if TYPE_CHECKING:
     from scatr.data import Dataset, Scene
     from scatr.metrics import Submission
+    from scatr.ranks import Ranks
+    from scatr.tracking.scenes import Results
+    from scatr.tracking.tracker import Tracker
 
 log = logging.getLogger("scatr.track")  # __name__ is "__main__" under python -m
 
 
 def main(
-    data: Annotated[Path, Option(help="The dataset folder.")],
-    out: Annotated[Path, Option(help="The tracking submission to write.")],
+    data: Annotated[Path, Option(help="A nuScenes folder, or a folder of scans.")],
+    out: Annotated[Path, Option(help="The tracks to write: a nuScenes submission, or a .csv.")],
     model: Annotated[Path | None, Option(help="A run folder or a model file.")] = None,
     detections: Annotated[
-        Path | None, Option(help="Instead of a model: a detector's nuScenes submission (JSON).")
+        Path | None, Option(help="Instead of a model: a detector's boxes, as a submission or a CSV.")
     ] = None,
     tracker: Annotated[
         str | None, Option(help="What links detections, or the model's boxes: greedy or simpletrack.")
@@ -38,7 +44,7 @@ def main(
     """Track objects with a trained model, or link a detector's boxes into tracks."""
     from scatr.data import open_dataset
 
-    _check_output("--out", out, b'"detection_name"', detections)
+    _check_output("--out", out, "tracking", detections)
     if detections and not model:
         if not tracker or detections_out:
             raise ScatrError("--detections takes --tracker greedy or simpletrack, and no --detections-out")
@@ -47,21 +53,34 @@ def main(
     if not model or detections:
         raise ScatrError("give either --model RUN or --detections FILE")
     if detections_out:
-        _check_output("--detections-out", detections_out, b'"tracking_name"', out)
+        _check_output("--detections-out", detections_out, "detection", out)
+    scenes = open_dataset(data).select(split, need_points=True)
     from scatr.device import choose_device
     from scatr.ranks import join_ranks
-    from scatr.tracking.scenes import track_scenes
     from scatr.tracking.tracker import Tracker
 
     chosen = choose_device(device)
     with join_ranks(chosen) as ranks:
-        loaded = Tracker.load(model, chosen, linker=tracker)
-        scenes = open_dataset(data).select(split, need_points=True)
-        results = track_scenes(loaded, scenes, ranks, with_detections=bool(detections_out))
+        results = _track(Tracker.load(model, chosen, linker=tracker), scenes, ranks, bool(detections_out))
     if results:
         _write(out, results.tracks)
         if detections_out and results.detections:
             _write(detections_out, results.detections)
+
+
+def _track(tracker: "Tracker", scenes: "list[Scene]", ranks: "Ranks", detect: bool) -> "Results | None":
+    """On a terminal, the first rank shows how far it is with its share."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from scatr.tracking.scenes import track_scenes
+
+    console = Console(stderr=True)
+    hidden = not (console.is_terminal and ranks.is_first)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task("Tracking", total=sum(map(len, ranks.share(scenes))))
+        return track_scenes(tracker, scenes, ranks, detect, lambda scene, frame: bar.advance(task))
 
 
 def _write(path: Path, submission: "Submission") -> None:
@@ -71,21 +90,37 @@ def _write(path: Path, submission: "Submission") -> None:
     log.info("Wrote %d boxes in %d frames to %s", len(submission.boxes), len(submission.tokens), path)
 
 
-def _check_output(option: str, path: Path, foreign_key: bytes, other: Path | None) -> None:
-    """Only an earlier output of the same kind may be replaced; `foreign_key` marks the other kind."""
+def _check_output(option: str, path: Path, kind: str, other: Path | None) -> None:
+    """Found before the work starts: the file can be written, and replaces at most results of this kind."""
     if path.is_dir():
         raise ScatrError(f"{option} {path} is a folder; give a file name")
     if other and path.resolve() == other.resolve():
         raise ScatrError(f"{option} {path} would overwrite {other}")
-    if not path.exists():
-        return
+    if path.exists() and not _holds_results(path, kind):
+        raise ScatrError(f"{option} {path} holds something other than earlier results; give another name")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    try:
+        tempfile.NamedTemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ScatrError(f"{option} {path} cannot be written in {folder}: {error.strerror}") from None
+
+
+def _holds_results(path: Path, kind: str) -> bool:
+    from scatr.data.box_table import is_as_written
+    from scatr.data.scans import LABELS_FILE
+
     with path.open("rb") as file:
         start = file.read(1 << 20)
-    if start.strip() and (b'"results"' not in start or foreign_key in start):
-        raise ScatrError(f"{option} {path} holds something other than earlier results; give another name")
+    if is_as_written(start):  # corrected tracks may well have become the labels
+        has_detections = re.search(rb"\n[^,\n]*,,[^,]", start)
+        has_tracks = re.search(rb"\n[^,\n]*,\d", start)
+        return path.name.lower() != LABELS_FILE and not (has_detections if kind == "tracking" else has_tracks)
+    foreign_key = b'"detection_name"' if kind == "tracking" else b'"tracking_name"'
+    return not start.strip() or (b'"results"' in start and foreign_key not in start)
 
 
 def _link(path: Path, tracker: str, dataset: "Dataset", split: str | None) -> "Submission":
+    from scatr.data.scans import Scans
     from scatr.metrics import read_submission
     from scatr.tracking.baselines import baseline_named, link_detections
 
@@ -93,10 +128,13 @@ def _link(path: Path, tracker: str, dataset: "Dataset", split: str | None) -> "S
     detections = read_submission(path)
     if detections.kind != "detection" and len(detections.boxes):
         raise ScatrError(f"{path} holds tracks, but --detections takes a detection submission")
-    if unknown := [name for name in detections.class_names if name not in dataset.class_names]:
+    classes = dataset.tracked_classes
+    if isinstance(dataset, Scans):  # its classes are only those that happen to be labelled, if any
+        classes += tracked_among(detections.class_names)
+    elif unknown := [name for name in detections.class_names if name not in dataset.class_names]:
         log.warning("Ignoring the classes that %s does not have: %s", dataset.root, some_of(unknown))
     scenes = _covered_scenes(detections, dataset) if split is None else dataset.select(split)
-    return link_detections(tracker, detections, scenes, dataset.tracked_classes)
+    return link_detections(tracker, detections, scenes, classes)
 
 
 def _covered_scenes(detections: "Submission", dataset: "Dataset") -> "list[Scene]":

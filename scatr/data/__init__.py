@@ -5,6 +5,8 @@ from pathlib import Path
 
 from scatr.data.dataset import Dataset
 from scatr.data.nuscenes import NuScenes, version_folders
+from scatr.data.scan_files import FORMATS
+from scatr.data.scans import Scans
 from scatr.data.scene import Scene
 from scatr.errors import ScatrError
 
@@ -12,10 +14,15 @@ __all__ = ["Dataset", "Scene", "open_dataset"]
 
 
 def open_dataset(path: str | os.PathLike[str]) -> Dataset:
-    """Open a nuScenes folder as downloaded, or one version folder inside it."""
+    """Open a nuScenes folder as downloaded, one version folder inside it, or a folder of scans."""
     folder = Path(os.path.abspath(Path(path).expanduser()))
     if not folder.is_dir():
         raise ScatrError(f"{folder}: no such folder")
     if versions := version_folders(folder):
         return NuScenes(versions)
-    raise ScatrError(f"{folder}: not a nuScenes folder: it has no tables, such as v1.0-mini/scene.json")
+    if (scans := Scans(folder)).scene_names:
+        return scans
+    raise ScatrError(
+        f"{folder}: not a nuScenes folder: it has no tables, such as v1.0-mini/scene.json. "
+        f"Nor does it hold scans ({', '.join(FORMATS)})"
+    )

@@ -56,6 +56,7 @@ class Dataset(ABC):
         where = str(self.root) if split is None else f"split {split!r} of {self.root}"
         if need_labels:
             scenes = _having("labels", [scene.labels is not None for scene in scenes], scenes, where)
+            scenes = [scene.labelled_part() for scene in scenes]
         if need_points:
             scenes = _having("point files", [_has_point_files(scene) for scene in scenes], scenes, where)
         if split is None:

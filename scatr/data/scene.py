@@ -1,7 +1,7 @@
 """A recording and its labels, whatever format they were read from. Plain numpy; no point is loaded."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +68,7 @@ class Scene:
     class_names: tuple[str, ...]
     labels: Labels | None  # None for an unlabelled recording
     racks: BicycleRacks | None = None
+    is_labelled: np.ndarray | None = None  # bool [F], for a source that may label only some frames
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -79,6 +80,21 @@ class Scene:
         if self.labels is None:
             raise ScatrError(f"{self.name} has no labels")
         return self.labels
+
+    def labelled_part(self) -> "Scene":
+        """The frames to score and to train on. In the others, no box does not mean no object."""
+        if self.labels is None or self.is_labelled is None or self.is_labelled.all():
+            return self
+        frames = np.flatnonzero(self.is_labelled)
+        return replace(
+            self,
+            tokens=tuple(self.tokens[frame] for frame in frames),
+            times_us=self.times_us[frames],
+            ego_positions=self.ego_positions[frames],
+            frame_sweeps=self.frame_sweeps[frames],
+            labels=replace(self.labels, offsets=self.labels.offsets[np.append(frames, -1)]),
+            is_labelled=None,
+        )
 
     def classes_among(self, class_names: Sequence[str]) -> np.ndarray:
         """int64 [M]: the position in `class_names` of each box's class, or -1."""

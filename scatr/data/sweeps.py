@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scatr.data.points import check_intensity
 from scatr.data.scene import Scene, Sweeps
 from scatr.data.settings import PointFormat
 from scatr.errors import ScatrError, some_of
@@ -110,7 +111,7 @@ def check_files(scenes: Sequence[Scene], point_format: PointFormat) -> None:
         most_sweeps = max([most_sweeps, *map(len, frames)])
         keyframes = set(scene.frame_sweeps.tolist())
         for sweep in sorted(set().union(*frames)):
-            state = _file_state(scene.sweeps, sweep)
+            state = _file_state(scene.sweeps, sweep, point_format)
             if sweep not in keyframes:
                 between_frames += 1
                 missing_between += state == "missing"
@@ -135,16 +136,21 @@ def check_files(scenes: Sequence[Scene], point_format: PointFormat) -> None:
         )
 
 
-def _file_state(sweeps: Sweeps, sweep: int) -> str:
+def _file_state(sweeps: Sweeps, sweep: int, point_format: PointFormat) -> str:
     """What is wrong with a file, if anything. Files of fixed-size points are judged by their size alone."""
     try:
         size = os.stat(os.path.join(sweeps.root, sweeps.files[sweep])).st_size
         if sweeps.point_bytes is None:
-            sweeps.read(sweep)
+            points = sweeps.read(sweep)
+            if point_format.intensity:
+                check_intensity(points)
         elif size % sweeps.point_bytes:
             return "cut short"
     except FileNotFoundError:
         return "missing"
-    except (OSError, ScatrError):
+    except OSError:
         return "unreadable"
+    except ScatrError as error:  # the reader knows the cause, which the other files most likely share
+        path = str(sweeps.root / sweeps.files[sweep])
+        raise ScatrError(f"{path}: {str(error).removeprefix(path + ': ')}") from None
     return "" if size else "empty"

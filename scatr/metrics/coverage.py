@@ -32,6 +32,11 @@ def find_coverage(submission: Submission, dataset: Dataset, split: str | None) -
             scene for scene in map(dataset.scene, dataset.scene_names) if given.intersection(scene.tokens)
         ]
         _check_samples(submission, scenes, str(dataset.root), allow_extra=False)
+        if unlabelled := [scene.name for scene in scenes if scene.labels is None]:
+            if len(unlabelled) == len(scenes):
+                raise ScatrError(f"{dataset.root} has no labels to score against for {some_of(unlabelled)}")
+            log.warning("Skipping %d scene(s) without labels: %s", len(unlabelled), some_of(unlabelled))
+        scenes = [scene.labelled_part() for scene in scenes if scene.labels is not None]
         builtin = _builtin_split_of(scenes, dataset)
         names = some_of(scene.name for scene in scenes) + (f" (the split {builtin})" if builtin else "")
         log.info("No split given: scoring the %d scene(s) that the results cover: %s", len(scenes), names)
@@ -59,8 +64,9 @@ def _check_samples(submission: Submission, scenes: Sequence[Scene], where: str, 
     given = set(submission.tokens)
     wanted = set(all_tokens(scenes))
     faults = []
-    if missing := [token for token in all_tokens(scenes) if token not in given]:
-        partial = some_of(scene.name for scene in scenes if not given.issuperset(scene.tokens))
+    scored = [scene.labelled_part() for scene in scenes]
+    if missing := [token for token in all_tokens(scored) if token not in given]:
+        partial = some_of(scene.name for scene in scored if not given.issuperset(scene.tokens))
         faults.append(
             f"lacks {len(missing)} sample(s) of {partial} (one with no box needs []): {some_of(missing)}"
         )

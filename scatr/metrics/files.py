@@ -15,11 +15,13 @@ import msgspec
 import numpy as np
 
 from scatr.classes import ATTRIBUTES
+from scatr.data.text import read_text
 from scatr.errors import ScatrError, suggestion
 from scatr.files import atomic_path
 from scatr.geometry import quaternion_from_yaw, yaw_from_quaternion
 from scatr.metrics.boxes import Boxes
-from scatr.metrics.submission import Kind, Submission, name_frames, numbered
+from scatr.metrics.submission import Kind, Submission, kept_ids, name_frames, numbered
+from scatr.metrics.table import is_table, read_table, write_table
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +61,12 @@ class _Detection(_Box):
 
 
 def read_submission(path: Path | str) -> Submission:
-    """Read a tracking or detection file. One with no box at all counts as tracking.
+    """Read a tracking or detection file, JSON or CSV. One with no box at all counts as tracking.
 
     Whole-number IDs are kept. If there is any other, all are numbered in order of appearance.
     """
+    if is_table(path):
+        return read_table(Path(path))
     content = _read_outline(Path(path))
     kind = _kind_of(content)
     frame_type: Any = list[_Track] if kind == "tracking" else list[_Detection]
@@ -76,8 +80,8 @@ def read_submission(path: Path | str) -> Submission:
         except (msgspec.DecodeError, ScatrError) as error:
             raise ScatrError(f"{path}: bad {kind} boxes in sample {token}: {error}") from None
     boxes = Boxes.join(parts)
-    if kind == "tracking" and all(re.fullmatch(r"0|[1-9][0-9]{0,17}", name) for name in id_codes):
-        boxes = replace(boxes, ids=np.array([int(name) for name in id_codes], np.int64)[boxes.ids])
+    if kind == "tracking":
+        boxes = replace(boxes, ids=kept_ids(boxes.ids, list(id_codes)))
     submission = Submission(kind, content.meta, tuple(content.results), tuple(class_codes), boxes, str(path))
     if len(odd := boxes.frames[(boxes.scores < 0) | (boxes.scores > 1)]):
         log.warning("%s has scores outside 0..1 in sample %s", path, name_frames(odd, submission.tokens))
@@ -85,6 +89,10 @@ def read_submission(path: Path | str) -> Submission:
 
 
 def write_submission(path: Path | str, submission: Submission) -> None:
+    """As JSON or, if the name ends in .csv, as a table."""
+    if is_table(path):
+        write_table(Path(path), submission)
+        return
     encode = msgspec.json.Encoder().encode
     with atomic_path(Path(path)) as partial, partial.open("wb") as file:
         file.write(b'{"meta":%b,"results":{' % encode(dict(submission.meta)))
@@ -97,24 +105,15 @@ def write_submission(path: Path | str, submission: Submission) -> None:
 
 def _read_outline(path: Path) -> _File:
     try:
-        text = _NAN.sub("null", _read_text(path))
+        text = _NAN.sub("null", read_text(path))
         if "Infinity" in text:
             text = _INFINITY.sub("null", text)
         return msgspec.json.decode(text, type=_File)
-    except OSError as error:
-        raise ScatrError(f"{path}: {error.strerror}") from None
-    except UnicodeError:
-        raise ScatrError(f"{path} is not a JSON file: it is not Unicode text") from None
     except msgspec.ValidationError as error:
         raise ScatrError(f'{path} is not a submission, {{"meta": ..., "results": ...}}: {error}') from None
     except (msgspec.DecodeError, RecursionError) as error:
         cause = "is empty or cut short" if "truncated" in str(error) else "is not valid JSON"
         raise ScatrError(f"{path} {cause}: {error}") from None
-
-
-def _read_text(path: Path) -> str:
-    content = path.read_bytes()
-    return content.decode(json.detect_encoding(content))
 
 
 def _kind_of(content: _File) -> Kind:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from scatr.classes import DETECTION_CLASSES, TRACKING_CLASSES
+from scatr.classes import DETECTION_CLASSES, tracked_among
 from scatr.data.scene import Scene
 from scatr.errors import ScatrError, some_of, suggestion
 from scatr.metrics.boxes import Boxes
@@ -95,9 +95,8 @@ def _has_nuscenes_classes(scenes: Sequence[Scene]) -> bool:
 
 
 def _scored_classes(scenes: Sequence[Scene], kind: Kind) -> tuple[str, ...]:
-    if kind == "tracking" and _has_nuscenes_classes(scenes):
-        return TRACKING_CLASSES
-    return tuple(dict.fromkeys(name for scene in scenes for name in scene.class_names))
+    names = tuple(dict.fromkeys(name for scene in scenes for name in scene.class_names))
+    return tracked_among(names) if kind == "tracking" else names
 
 
 def _positions(items: Sequence[str], among: Sequence[str]) -> np.ndarray:
@@ -132,6 +131,10 @@ def _results(submission: Submission, scenes: Sequence[Scene], names: Sequence[st
             f"{submission.source} has more than {MAX_BOXES_PER_FRAME} boxes, the benchmark's limit, "
             f"in sample {name_frames(crowded, submission.tokens)}"
         )
+    if not _has_nuscenes_classes(scenes):  # a model's "car" is the user's "Car"
+        spellings = {name.casefold(): name for name in names}
+        respelt = tuple(spellings.get(name.casefold(), name) for name in submission.class_names)
+        submission = replace(submission, class_names=respelt)
     _report_other_classes(submission, scenes, names)
     boxes = submission.boxes
     boxes = replace(

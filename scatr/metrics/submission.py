@@ -1,5 +1,6 @@
 """A tracker's or detector's output for a set of frames."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -115,6 +116,13 @@ def name_frames(frames: np.ndarray, tokens: Sequence[str]) -> str:
 def numbered(names: Iterable[Any], codes: dict[Any, int]) -> np.ndarray:
     """Each name's number in `codes`, to which new names are added."""
     return np.array([codes.setdefault(name, len(codes)) for name in names], dtype=np.int64)
+
+
+def kept_ids(numbers: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """The IDs `names[numbers]` if they all are whole numbers, or else `numbers`."""
+    if all(re.fullmatch(r"0|[1-9][0-9]{0,17}", name) for name in names):
+        return np.array([int(name) for name in names], np.int64)[numbers]
+    return numbers
 
 
 def _best(tracks: Tracks) -> Tracks:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from scatr.data.scene import Scene
-from scatr.data.sweeps import check_files, sweeps_of_frame
+from scatr.data.sweeps import Sweep, check_files, sweeps_of_frame
 from scatr.metrics import Submission
 from scatr.ranks import Ranks
 from scatr.tracking.track_lists import frames_by_token
@@ -53,11 +53,10 @@ def track_scene(tracker: Tracker, scene: Scene) -> Iterator[Tracks]:
     source, unread = scene.sweeps, 0
     for frame in range(len(scene)):
         needed = sweeps_of_frame(scene, frame, tracker.card.points)
-        *between, own = (
-            (source.read(sweep), source.world_from_lidar[sweep], source.times_us[sweep] / 1e6)
-            for sweep in range(max(needed.start, unread), needed.stop)
+        yield tracker.advance(
+            [
+                Sweep(source.read(sweep), source.world_from_lidar[sweep], source.times_us[sweep] / 1e6)
+                for sweep in range(max(needed.start, unread), needed.stop)
+            ]
         )
         unread = needed.stop
-        for sweep in between:
-            tracker.add_sweep(*sweep)
-        yield tracker.step(*own)

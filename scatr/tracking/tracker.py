@@ -1,15 +1,18 @@
 """The streaming tracker."""
 
-import math
+import dataclasses
+import logging
 import os
-from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 
-from scatr.data.points import standard_points
+from scatr.data.points import check_intensity
+from scatr.data.poses import MAX_SECONDS
+from scatr.data.sensor import MODEL_HEADING_DEG, MODEL_HEIGHT_M, Sensor, with_settings
 from scatr.data.sweeps import Sweep, merge_sweeps
 from scatr.device import choose_device
 from scatr.errors import ScatrError
@@ -20,17 +23,24 @@ from scatr.tracking.baselines import baseline_named
 from scatr.tracking.follower import FollowedFrame, Follower
 from scatr.tracks import Tracks
 
+log = logging.getLogger(__name__)
+
+_MAX_FLOAT32_M = 1e5  # from here on float32 rounds to the centimetre or worse
+
 
 class Tracker:
     """Follows the objects in one sensor's sweeps, given in order of time.
 
     `points` is [N, 3 or more] (x, y, z, intensity) in the sensor frame, as a numpy, torch or CuPy array.
-    `world_from_lidar` is the sensor's pose [4, 4], and `timestamp` is in seconds.
+    `world_from_lidar` is the sensor's pose [4, 4], and `timestamp` is in seconds. Both arrays are copied.
+    A call that raises `ScatrError` changes nothing, so the stream can go on with the next sweep.
     """
 
-    def __init__(self, card: ModelCard, model: Scatr) -> None:
+    def __init__(self, card: ModelCard, model: Scatr, sensor: Sensor | None = None) -> None:
         self.card = card
+        self._sensor = sensor or Sensor()
         self._follower = Follower(card, model)
+        self._warned: set[str] = set()
         self.reset()
 
     @classmethod
@@ -40,44 +50,54 @@ class Tracker:
         device: str | torch.device | None = None,
         *,
         linker: str | None = None,
+        height: float = MODEL_HEIGHT_M,
+        heading: float = MODEL_HEADING_DEG,
+        intensity_max: float | None = None,
     ) -> "Tracker":
         """From a run folder or a model file. The device is CUDA where available, else the CPU.
 
-        `linker` replaces the model's `tracking.linker`.
+        `linker` replaces the model's `tracking.linker`. The sensor is `height` metres above the ground,
+        "forward" is `heading` degrees counter-clockwise from its x axis, and its strongest return has the
+        intensity `intensity_max` (None: 255, or 1 for a sweep of fractions).
         """
+        given = {"height": height, "heading": heading, "intensity_max": intensity_max}
+        plain = {
+            key: value.item() if isinstance(value, np.generic) else value for key, value in given.items()
+        }
+        sensor = with_settings(Sensor(), plain, "Tracker.load")
         card, model = load_model(run_or_file)
         if linker:
             card = replace(card, tracking=replace(card.tracking, linker=linker))
-        return cls(card, model.to(choose_device(device)))
+        return cls(card, model.to(choose_device(device)), sensor)
 
     def reset(self) -> None:
         """Forget all sweeps and tracks, as before a new recording. IDs start again from 0."""
         self.frame: FollowedFrame | None = None  # every query of the last step
-        self._sweeps: deque[Sweep] = deque(maxlen=self.card.points.sweeps)
-        linker = self.card.tracking.linker
-        self._linker = None if linker == "queries" else baseline_named(linker)()
+        self._sweeps: list[Sweep] = []
+        self._next_linked_id = 0
+        self._restart_linker()
 
     def add_sweep(self, points: Any, world_from_lidar: Any, timestamp: float) -> None:
         """Store a sweep that lies between steps. Tracks do not advance."""
-        time = float(timestamp)
-        if not math.isfinite(time):
-            raise ScatrError(f"the timestamp is {time}")
-        if self._sweeps and time <= self._sweeps[-1].time:
-            raise ScatrError(
-                f"time must run forwards, but {time} follows {self._sweeps[-1].time}. "
-                "Call reset() before a new recording."
-            )
-        self._sweeps.append(Sweep(standard_points(_on_host(points)), _checked_pose(world_from_lidar), time))
+        self._sweeps = self._history([self._checked(points, world_from_lidar, timestamp)])
 
     def step(self, points: Any, world_from_lidar: Any, timestamp: float) -> Tracks:
         """Store a sweep and advance the tracks to it -> the objects in view, in the world frame."""
-        self.add_sweep(points, world_from_lidar, timestamp)
-        _, pose, time = self._sweeps[-1]
-        self.frame = self._follower.follow(
-            merge_sweeps(self._sweeps, self.card.points), pose, time, self.frame
-        )
-        tracks = self._follower.tracks(self.frame)
-        return tracks if self._linker is None else self._linker.step(tracks, time)
+        return self.advance([self._checked(points, world_from_lidar, timestamp)])
+
+    def advance(self, sweeps: Sequence[Sweep]) -> Tracks:
+        """`step` to the last of some sweeps that a `Scene` has already checked and converted."""
+        history = self._history(sweeps)
+        points, pose, time = history[-1]
+        if self.card.points.intensity and len(points) and not points[:, 3].any():
+            self._warn_once("The points have no intensity, but the model reads it: expect worse tracks")
+        frame = self._follower.follow(merge_sweeps(history, self.card.points), pose, time, self.frame)
+        gap = round(time - self.frame.time, 6) if self.frame else 0
+        if gap > max(self.card.tracking.max_gap, 2 * self.card.interval):
+            self._warn_once("Tracks start afresh after long gaps, like this of %g s (times are seconds)", gap)
+            self._restart_linker()
+        self._sweeps, self.frame = history, frame
+        return self._linked(self._follower.tracks(frame), time)
 
     def detections(self) -> Tracks:
         """The last step's best boxes of every class, with no threshold and no IDs."""
@@ -85,19 +105,74 @@ class Tracker:
             raise ScatrError("there are no detections before the first step")
         return self._follower.detections(self.frame)
 
+    def _history(self, newer: Sequence[Sweep]) -> list[Sweep]:
+        return [*self._sweeps, *newer][-self.card.points.sweeps :]
 
-def _on_host(array: Any) -> np.ndarray:
+    def _restart_linker(self) -> None:
+        linker = self.card.tracking.linker
+        self._linker = None if linker == "queries" else baseline_named(linker)()
+        self._first_linked_id = self._next_linked_id  # a linker counts from 0, and no ID may come back
+
+    def _linked(self, tracks: Tracks, time: float) -> Tracks:
+        if self._linker is None:
+            return tracks
+        tracks = self._linker.step(tracks, time)
+        ids = tracks.ids + self._first_linked_id
+        self._next_linked_id = max(self._next_linked_id, int(ids.max(initial=-1)) + 1)
+        # Indexing copies, so that a caller who edits the result does not edit the linker's memory.
+        return dataclasses.replace(tracks, ids=ids)[np.arange(len(ids))]
+
+    def _checked(self, points: Any, world_from_lidar: Any, timestamp: float) -> Sweep:
+        time, pose = self._checked_time(timestamp), self._checked_pose(world_from_lidar)
+        cloud = self._sensor.lidar_points(_on_host(points, "points"))
+        if self.card.points.intensity:
+            check_intensity(cloud)
+        return Sweep(cloud, self._sensor.world_from_lidar(pose), time)
+
+    def _checked_time(self, timestamp: Any) -> float:
+        try:
+            time = float(timestamp)
+        except (TypeError, ValueError):
+            raise ScatrError(f"the timestamp must be a number of seconds, not {timestamp!r}") from None
+        if not abs(time) < MAX_SECONDS:
+            raise ScatrError(
+                f"the timestamp is {time}; it must be seconds, not milli-, micro- or nanoseconds"
+            )
+        if self._sweeps and time <= self._sweeps[-1].time:
+            raise ScatrError(
+                f"time must run forwards, but {time} follows {self._sweeps[-1].time}. "
+                "Give each sweep once, to add_sweep or to step, and call reset() before a new recording."
+            )
+        return time
+
+    def _checked_pose(self, pose: Any) -> np.ndarray:
+        given = _on_host(pose, "world_from_lidar")
+        if given.shape != (4, 4) or given.dtype.kind not in "fiu":
+            raise ScatrError(
+                f"world_from_lidar must be numbers [4, 4], not {given.dtype} {list(given.shape)}"
+            )
+        matrix = given.astype(np.float64)
+        if not is_rigid(matrix):
+            raise ScatrError(
+                "world_from_lidar is not rigid: it must be a rotation and a shift, over a row 0 0 0 1"
+            )
+        if given.dtype == np.float32 and np.abs(matrix).max() > _MAX_FLOAT32_M:
+            self._warn_once(
+                "float32 rounds world coordinates this large, so tracks jitter: use float64 poses"
+            )
+        return matrix
+
+    def _warn_once(self, message: str, *values: object) -> None:
+        """A stream would repeat the same warning many times a second."""
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message, *values)
+
+
+def _on_host(array: Any, name: str) -> np.ndarray:
     if isinstance(array, torch.Tensor):
         return array.detach().to("cpu", torch.promote_types(array.dtype, torch.float32)).numpy()
-    return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)
-
-
-def _checked_pose(pose: Any) -> np.ndarray:
-    matrix = _on_host(pose).astype(np.float64)
-    if matrix.shape != (4, 4):
-        raise ScatrError(f"world_from_lidar must be [4, 4], not {list(matrix.shape)}")
-    if not is_rigid(matrix):
-        raise ScatrError(
-            "world_from_lidar is not rigid: it must be a rotation and a shift, over a row 0 0 0 1"
-        )
-    return matrix
+    try:
+        return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)
+    except ValueError as error:
+        raise ScatrError(f"{name} is no array: {error}") from None

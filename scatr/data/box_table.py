@@ -1,0 +1,182 @@
+"""The CSV of boxes that holds labels, tracks or detections: a row for each box, under a header."""
+
+import csv
+import io
+import math
+import re
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from scatr.data.text import read_text
+from scatr.errors import ScatrError
+from scatr.files import atomic_path
+from scatr.tracks import Tracks
+
+MAX_BOXES_PER_SCAN = 500
+COLUMNS = ("scan", "id", "class", "x", "y", "z", "length", "width", "height", "yaw", "vx", "vy", "score")
+_NUMBERS = COLUMNS[3:]
+_OPTIONAL = ("id", "vx", "vy", "score")
+_BLANKS = ("", "na", "n/a", "#n/a", "null", "none", "-")
+_MAX_TITLE_LINES = 100
+# Text that a spreadsheet would run as a formula, or that we would read as a comment, gets an apostrophe.
+_NEEDS_APOSTROPHE = re.compile(r"[=+\-@#'\s]")
+
+
+@dataclass(frozen=True)
+class BoxTable:
+    """N rows. One that holds only a scan's name says that the scan has no object; its class is ""."""
+
+    path: Path
+    lines: np.ndarray  # int [N], from 1
+    scans: np.ndarray  # str [N]; these three are arrays of objects
+    ids: np.ndarray  # str [N], "" where there is none
+    classes: np.ndarray  # str [N]
+    numbers: np.ndarray  # float64 [N, 10]: the box, the velocity and the score; NaN where blank
+
+    def __getitem__(self, rows: np.ndarray) -> "BoxTable":
+        columns = (self.lines, self.scans, self.ids, self.classes, self.numbers)
+        return BoxTable(self.path, *(column[rows] for column in columns))
+
+    @property
+    def boxes(self) -> np.ndarray:
+        return self.numbers[:, :7]
+
+    @property
+    def velocities(self) -> np.ndarray:
+        return self.numbers[:, 7:9]
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.numbers[:, 9]
+
+    def require(self, sound: np.ndarray, cause: str) -> None:
+        """Refuse the first row that is not `sound` [N]. `cause` may mention its {scan} and {id}."""
+        if not sound.all():
+            row = sound.argmin()
+            cause = cause.format(scan=repr(self.scans[row]), id=repr(self.ids[row]))
+            raise ScatrError(f"{self.path}, line {self.lines[row]}: {cause}")
+
+
+def read_box_table(path: Path) -> BoxTable:
+    """Columns come in any order and letter case. Others are ignored, as are comments and blank lines."""
+    lines, texts, numbers = [], [], array("d")
+    marks: set[str] = set()
+    counts: Counter[str] = Counter()
+    for line, cells in _rows(path):
+        scan, id_, name = (cell.removeprefix("'") for cell in cells[:3])
+        try:
+            if not scan:
+                raise ScatrError("the scan is blank")
+            if not name and any(cells[1:]):
+                raise ScatrError("the class is blank")
+            numbers.extend(_numbers(cells[3:], marks) if name else [math.nan] * len(_NUMBERS))
+            counts[scan] += bool(name)
+            if counts[scan] > MAX_BOXES_PER_SCAN:
+                raise ScatrError(f"{scan} has more than the limit of {MAX_BOXES_PER_SCAN} boxes")
+        except ScatrError as error:
+            raise ScatrError(f"{path}, line {line}: {error}") from None
+        lines.append(line)
+        texts.append((scan, id_, name))
+    scans, ids, classes = np.array(texts, object).reshape(-1, 3).T
+    table = BoxTable(
+        path, np.array(lines, int), scans, ids, classes, np.reshape(numbers, (-1, len(_NUMBERS)))
+    )
+    table.require(~(np.abs(table.boxes[:, 6]) > 4 * np.pi), "the yaw must be in radians, not degrees")
+    return table
+
+
+def in_one_spelling(tables: Iterable[BoxTable]) -> list[BoxTable]:
+    """Classes that differ only in letter case are one class, spelt as it first was."""
+    spellings: dict[str, str] = {}
+    return [
+        replace(
+            table, classes=np.array([spellings.setdefault(n.casefold(), n) for n in table.classes], object)
+        )
+        for table in tables
+    ]
+
+
+def write_box_table(path: Path, frames: Mapping[str, Tracks]) -> None:
+    """Numbers keep every digit. The byte-order mark is what makes Excel read accents."""
+    with atomic_path(path) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(COLUMNS)
+        for scan, tracks in frames.items():
+            if not len(tracks):
+                writer.writerow([_as_text(scan), *[""] * (len(COLUMNS) - 1)])
+            numbers = np.column_stack([tracks.boxes, tracks.velocities, tracks.scores]).tolist()
+            for id_, name, values in zip(tracks.ids.tolist(), tracks.classes.tolist(), numbers, strict=True):
+                cells = [value if math.isfinite(value) else "" for value in values]
+                writer.writerow([_as_text(scan), id_ if id_ >= 0 else "", _as_text(name), *cells])
+
+
+def is_as_written(start: bytes) -> bool:
+    """Whether a file starts as `write_box_table` starts them."""
+    return start.startswith(f"{','.join(COLUMNS)}\r\n".encode("utf-8-sig"))
+
+
+def _as_text(text: str) -> str:
+    return f"'{text}" if _NEEDS_APOSTROPHE.match(text) else text
+
+
+def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number, and its cells in the order of `COLUMNS`."""
+    stream = io.StringIO(read_text(path), newline=None)
+    try:
+        header_line, delimiter, header = _find_header(path, stream)
+        places = [header.index(name) if name in header else None for name in COLUMNS]
+        needed = max(header.index(name) for name in COLUMNS if name not in _OPTIONAL) + 1
+        uncommented = ("\n" if line.lstrip().startswith("#") else line for line in stream)
+        reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
+        for row in reader:
+            line, cells = header_line + reader.line_num, [cell.strip() for cell in row]
+            if not any(cells) or _column_names(cells) == header:  # files that were joined repeat it
+                continue
+            if any(cells[len(header) :]) or (len(cells) < needed and any(cells[1:])):
+                raise ScatrError(f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}")
+            yield line, [cells[at] if at is not None and at < len(cells) else "" for at in places]
+    except csv.Error as error:
+        raise ScatrError(f"{path} is not a CSV file, or has an unclosed quote: {error}") from None
+
+
+def _find_header(path: Path, stream: io.StringIO) -> tuple[int, str, list[str]]:
+    """-> the line number, delimiter and column names of the first line that names the columns."""
+    missing = required = [name for name in COLUMNS if name not in _OPTIONAL]
+    for number, line in zip(range(1, _MAX_TITLE_LINES + 1), stream, strict=False):
+        for delimiter in ",;\t| ":
+            names = _column_names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+            absent = [name for name in required if name not in names]
+            if not absent and not line.lstrip().startswith("#"):
+                for twice in (name for name in COLUMNS if names.count(name) > 1):
+                    raise ScatrError(f"{path}, line {number}: two columns are named {twice}")
+                return number, delimiter, names
+            missing = min(missing, absent or missing, key=len)
+    raise ScatrError(f"{path} has no column {', '.join(missing)}: its header should be {','.join(COLUMNS)}")
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    return [cell.strip(" \t\xa0\ufeff").lower() for cell in cells]
+
+
+def _numbers(cells: list[str], marks: set[str]) -> list[float]:
+    """`marks` gathers the file's decimal marks. With both, one of them would be parting thousands."""
+    values = []
+    for column, cell in zip(_NUMBERS, cells, strict=True):
+        marks.update(mark for mark in ".," if mark in cell)
+        if len(marks) > 1:
+            raise ScatrError(f"{column} is {cell!r}: the file's numbers mix points and commas")
+        try:
+            value = (
+                math.nan if cell.lower() in _BLANKS else float(cell.replace(",", ".").replace("\u2212", "-"))
+            )
+        except ValueError:
+            value = math.inf
+        if math.isinf(value) or (math.isnan(value) and column not in _OPTIONAL):
+            raise ScatrError(f"{column} must be a number, not {cell!r}")
+        values.append(value)
+    return values
