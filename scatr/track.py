@@ -92,12 +92,13 @@ def _write(path: Path, submission: "Submission") -> None:
 
 def _check_output(option: str, path: Path, kind: str, other: Path | None) -> None:
     """Found before the work starts: the file can be written, and replaces at most results of this kind."""
+    what, other_is = ("tracks", "input") if kind == "tracking" else ("detections", "tracks")
     if path.is_dir():
         raise ScatrError(f"{option} {path} is a folder; give a file name")
     if other and path.resolve() == other.resolve():
-        raise ScatrError(f"{option} {path} would overwrite {other}")
+        raise ScatrError(f"{option} {path} would overwrite the {other_is}")
     if path.exists() and not _holds_results(path, kind):
-        raise ScatrError(f"{option} {path} holds something other than earlier results; give another name")
+        raise ScatrError(f"{option} {path} holds something other than earlier {what}; give another name")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     try:
         tempfile.NamedTemporaryFile(dir=folder).close()

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -12,6 +13,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SCATR_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """A command that was run in this process leaves its notices switched on."""
+    logging.getLogger("scatr").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,8 @@ def open_dataset(path: str | os.PathLike[str]) -> Dataset:
         raise ScatrError(f"{folder}: no such folder")
     if versions := version_folders(folder):
         return NuScenes(versions)
+    if folder.name in ("samples", "sweeps") and version_folders(folder.parent):
+        raise ScatrError(f"{folder} has no tables: give the nuScenes folder above it")
     if (scans := Scans(folder)).scene_names:
         return scans
     raise ScatrError(

@@ -55,7 +55,7 @@ def track_scene(tracker: Tracker, scene: Scene) -> Iterator[Tracks]:
         needed = sweeps_of_frame(scene, frame, tracker.card.points)
         yield tracker.advance(
             [
-                Sweep(source.read(sweep), source.world_from_lidar[sweep], source.times_us[sweep] / 1e6)
+                Sweep(source.read(sweep), source.world_from_lidar[sweep], int(source.times_us[sweep]) / 1e6)
                 for sweep in range(max(needed.start, unread), needed.stop)
             ]
         )

@@ -78,7 +78,7 @@ def test_accepts_what_the_devkit_does(read, caplog):
         ("", "empty or cut short"),
         (document(BOX)[:-40], "cut short"),
         ("token,x,y\n", "not valid JSON"),
-        (b"\x80\x04\x95 a pickle", "not a JSON file"),
+        (b"\x80\x04\x95 a pickle", "not Unicode text"),
         ('[{"token": "a"}]', "not a submission"),
         ('{"amota": 0.5}', "not a submission.*results"),
         ('{"results": {"a": {"x": 1}}}', "sample a.*Expected `array`"),
