@@ -31,10 +31,11 @@ def find_coverage(submission: Submission, dataset: Dataset, split: str | None) -
         scenes = [
             scene for scene in map(dataset.scene, dataset.scene_names) if given.intersection(scene.tokens)
         ]
+        unlabelled = [scene.name for scene in scenes if scene.labels is None]
+        if scenes and len(unlabelled) == len(scenes):
+            raise ScatrError(f"{dataset.root} has no labels to score against for {some_of(unlabelled)}")
         _check_samples(submission, scenes, str(dataset.root), allow_extra=False)
-        if unlabelled := [scene.name for scene in scenes if scene.labels is None]:
-            if len(unlabelled) == len(scenes):
-                raise ScatrError(f"{dataset.root} has no labels to score against for {some_of(unlabelled)}")
+        if unlabelled:
             log.warning("Skipping %d scene(s) without labels: %s", len(unlabelled), some_of(unlabelled))
         scenes = [scene.labelled_part() for scene in scenes if scene.labels is not None]
         builtin = _builtin_split_of(scenes, dataset)
