@@ -34,7 +34,7 @@ def main(
     ] = None,
     range_m: Annotated[float, Option("--range", help="Metres from the sensor to the map's edge.")] = 52.0,
 ) -> None:
-    """Draw points, tracks, trails and velocities; beside labels, also misses, false tracks and ID switches."""
+    """Draw points, tracks, trails and velocities; with labels, also misses, false tracks and switches."""
     from scatr.data import open_dataset
     from scatr.metrics import read_submission
     from scatr.viz.render import check_output, render_scene
@@ -63,7 +63,7 @@ def _named_scene(dataset: "Dataset", name: str) -> "Scene":
 
 def _first_scene(dataset: "Dataset", submission: "Submission | None") -> "Scene":
     """The first that the submission covers, preferring one whose points were downloaded."""
-    from scatr.viz.story import has_point_files
+    from scatr.data.dataset import has_point_files
 
     tokens, chosen = set(submission.tokens if submission else ()), None
     for scene in map(dataset.scene, dataset.scene_names):

@@ -192,7 +192,9 @@ void cast_rays(Array shapes, Array world_from_unit, Array opacities, Array senso
     }
     lowest[row] = reduce_min(low), highest[row] = reduce_max(high);
   }
-  auto column_at = [&](float angle) { return std::lower_bound(bearings.begin(), bearings.end(), -angle) - bearings.begin(); };
+  auto column_at = [&](float angle) {
+    return std::lower_bound(bearings.begin(), bearings.end(), -angle) - bearings.begin();
+  };
   std::fill_n(image.ranges, plane, max_range);
   std::fill_n(image.primitives, plane, -1);
   std::fill_n(image.normals, 3 * plane, 0.f);
@@ -203,7 +205,8 @@ void cast_rays(Array shapes, Array world_from_unit, Array opacities, Array senso
     const Extent extent(placed);
     const int64_t begin = extent.surrounds ? 0 : column_at(extent.left);
     const int64_t end = extent.surrounds ? columns : column_at(extent.right);
-    const auto draw_shape = shape[index] == kBox ? draw<kBox> : shape[index] == kCylinder ? draw<kCylinder> : draw<kEllipsoid>;
+    const auto draw_shape =
+        shape[index] == kBox ? draw<kBox> : shape[index] == kCylinder ? draw<kCylinder> : draw<kEllipsoid>;
     for (int64_t row = 0; row < rows; ++row) {
       if (highest[row] < extent.lowest || lowest[row] > extent.highest) continue;
       if (extent.surrounds || extent.left >= extent.right) {

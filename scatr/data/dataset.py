@@ -58,7 +58,7 @@ class Dataset(ABC):
             scenes = _having("labels", [scene.labels is not None for scene in scenes], scenes, where)
             scenes = [scene.labelled_part() for scene in scenes]
         if need_points:
-            scenes = _having("point files", [_has_point_files(scene) for scene in scenes], scenes, where)
+            scenes = _having("point files", [has_point_files(scene) for scene in scenes], scenes, where)
         if split is None:
             names = some_of(scene.name for scene in scenes)
             log.info("No split given: using %d scene(s) of %s: %s", len(scenes), self.root, names)
@@ -87,5 +87,5 @@ def _having(what: str, has: list[bool], scenes: list[Scene], where: str) -> list
     return [scene for scene, ok in zip(scenes, has, strict=True) if ok]
 
 
-def _has_point_files(scene: Scene) -> bool:
+def has_point_files(scene: Scene) -> bool:
     return any((scene.sweeps.root / scene.sweeps.files[sweep]).exists() for sweep in scene.frame_sweeps)

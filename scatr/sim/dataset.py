@@ -22,7 +22,7 @@ from scatr.sim.world import World, make_things
 
 log = logging.getLogger(__name__)
 
-SIMULATOR_VERSION = 2  # raise it with any change to what a seed gives
+SIMULATOR_VERSION = 3  # raise it with any change to what a seed gives
 TABLES_FOLDER = "v1.0-sim"
 FIRST_TIME_US = 1_600_000_000_000_000
 SCENE_SPACING_US = 100_000_000

@@ -31,7 +31,8 @@ class Roadside:
 
     def __init__(self, rng: Generator, town: Town, ego: Thing) -> None:
         self.rng, self.town = rng, town
-        reach = np.abs(np.diff(ego.place)).sum() + 130
+        driven, farthest = np.abs(np.diff(ego.place)).sum(), np.abs(ego.place - town.streets[0].origin).max()
+        reach = max(driven + 130, farthest + 70)  # a red light may hold the ego far short of the origin
         self._along = np.arange(-reach, reach, 2.0)
         places = np.stack([street.place(self._along, 0.0)[0] for street in town.streets])
         self._distance = np.abs(places[..., None] - ego.place[::20]).min(axis=-1)  # [streets, along]

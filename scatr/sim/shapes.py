@@ -99,9 +99,9 @@ def _bus(sill: float) -> list[Part]:
     ]
 
 
-def _trailer(load: int) -> list[Part]:
+def _trailer() -> list[Part]:
     return [
-        _part(load, "metal", (-0.98, 0.98), 0.95, (0.33, 0.97)),
+        _part(BOX, "metal", (-0.98, 0.98), 0.95, (0.33, 0.97)),
         _part(BOX, "metal", (-0.98, 0.98), 0.95, (0.29, 0.35)),
         _part(BOX, "tubes", (0.5, 0.54), 0.7, (0, 0.3)),
         _part(BOX, "reflector", (-0.99, -0.97), 0.9, (0.14, 0.18)),
@@ -169,7 +169,7 @@ SHAPES: dict[str, list[list[Part]]] = {
     "car": [_car(0.54, (-0.5, 0.15), 0.6), _car(0.55, (-0.76, 0.2), 0.62), _car(0.58, (-0.85, 0.28), 0.64)],
     "truck": [_truck(0.45, 0.76, 0.97), _truck(0.4, 0.96, 0.55), _truck(0.48, 0.9, 0.8), _PANEL_VAN],
     "bus": [_bus(0.4), _bus(0.5)],
-    "trailer": [_trailer(BOX)],
+    "trailer": [_trailer()],
     "pedestrian": [
         _person(0.34),
         _person(0.42),

@@ -48,7 +48,7 @@ def _chain(name: str, count: int) -> list[dict[str, Any]]:
     return [{"token": tokens[n + 1], "prev": tokens[n], "next": tokens[n + 2]} for n in range(count)]
 
 
-_ATTRIBUTE_TOKENS = {None: [], **{name: [_token(name)] for name in ATTRIBUTES}}
+_ATTRIBUTE_TOKENS = {name: [_token(name)] if name else [] for name in (*ATTRIBUTES, None)}
 
 
 def shared_tables() -> Tables:

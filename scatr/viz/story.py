@@ -7,13 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from scatr.data import Scene
+from scatr.data.dataset import has_point_files
 from scatr.errors import ScatrError
 from scatr.geometry import transform_points
 from scatr.metrics import FrameMatches, Submission, match_scene
+from scatr.metrics.selection import select
 from scatr.tracks import Tracks
 
 log = logging.getLogger(__name__)
 
+OWN_RETURNS = 2.1  # m: nearer points are of the vehicle itself, or lost
 TRAIL_SECONDS = 4.0
 ARROW_SECONDS = 1.0  # an arrow reaches to where its object will be by then
 LEAST_ARROW_SPEED = 0.5  # m/s
@@ -39,7 +42,9 @@ class Story:
             return np.empty((0, 3))
         sweep = int(self.scene.frame_sweeps[frame])
         xyz = self.scene.sweeps.read(sweep)[:, :3].astype(np.float64)
-        return transform_points(self.scene.sweeps.world_from_lidar[sweep], xyz[np.isfinite(xyz @ np.ones(3))])
+        ranges = np.hypot(np.hypot(xyz[:, 0], xyz[:, 1]), xyz[:, 2])
+        shown = xyz[np.isfinite(ranges) & (ranges > OWN_RETURNS)]
+        return transform_points(self.scene.sweeps.world_from_lidar[sweep], shown)
 
     def recent(self, frame: int) -> slice:
         """The frames that a trail spans, ending with `frame`."""
@@ -71,7 +76,9 @@ def tell(scene: Scene, tracks: Sequence[Tracks] | None, min_score: float | None)
         subject, labels = "detections" if detections else "tracks", _labels(scene) if scene.labels else None
         return Story(scene, subject, shown, labels, None, min_score or 0.0, has_points)
 
-    submission = Submission.from_frames(dict(zip(scene.tokens, tracks, strict=True)), "tracking")
+    # Other classes go now, or each threshold that is tried would warn of them again.
+    scored = select(_submission(scene, tracks), [scene], "tracking").class_names
+    submission = _submission(scene, [frame[np.isin(frame.classes, scored)] for frame in tracks])
     if min_score is None:
         min_score = min(THRESHOLDS, key=lambda score: _errors(match_scene(submission, scene, score)))
     matches = match_scene(submission, scene, min_score)
@@ -94,8 +101,8 @@ def tags(tracks: Tracks) -> list[str]:
     ]
 
 
-def has_point_files(scene: Scene) -> bool:
-    return any((scene.sweeps.root / scene.sweeps.files[sweep]).exists() for sweep in scene.frame_sweeps)
+def _submission(scene: Scene, tracks: Sequence[Tracks]) -> Submission:
+    return Submission.from_frames(dict(zip(scene.tokens, tracks, strict=True)), "tracking")
 
 
 def _errors(matches: Sequence[FrameMatches]) -> int:

@@ -1,9 +1,9 @@
-"""A frame from above. The map follows the sensor but never turns, so that what is parked keeps its heading."""
+"""A frame from above. The map follows the sensor but never turns, which at 2 Hz would make it lurch."""
 
 from functools import lru_cache
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFilter
 
 from scatr.geometry import footprints
 from scatr.tracks import Tracks
@@ -15,7 +15,6 @@ from scatr.viz.story import Story, arrows, tags
 MAP_SIZE = 720  # pixels
 HEIGHT_SHADES = 8
 BRIGHTEST_HEIGHT, HIGHEST_POINT = 1.6, 4.0  # m above the ground; treetops would hide the traffic
-OWN_RETURNS = 2.0  # m: nearer points are of the vehicle itself, or lost
 _SHADES = np.array(
     [style.blend(style.LOW_POINT, style.HIGH_POINT, share) for share in np.linspace(0, 1, HEIGHT_SHADES)]
 )
@@ -88,9 +87,7 @@ class TopDown:
                 np.uint8
             ) + 1
             levels[heights > HIGHEST_POINT] = 2
-            rows = np.flatnonzero(
-                inside & (np.abs(pixels - MAP_SIZE / 2 * (1 + 1j)) > OWN_RETURNS * self._scale)
-            )
+            rows = np.flatnonzero(inside)
             rows = rows[np.argsort(levels[rows], kind="stable")]
             shades[pixels.imag[rows].astype(int), pixels.real[rows].astype(int)] = levels[rows]
         raised = np.where(shades > 2, shades, 0)  # drawn larger, as a far object has but a few
@@ -148,5 +145,6 @@ def _write_tags(view: Image.Image, tracks: Tracks, corners: np.ndarray) -> None:
             area = taken[max(y, 0) : y + mask.height, max(x, 0) : x + mask.width]
             if area.size == mask.width * mask.height and not area.any():
                 area[:] = True
+                view.paste(style.BACKGROUND, (x, y), mask.filter(ImageFilter.MaxFilter(3)))
                 view.paste(colours[n], (x, y), mask)
                 break

@@ -5,7 +5,9 @@ from shapely import STRtree, polygons
 from scatr.geometry import footprints, make_pose
 from scatr.sim.labels import Labeller
 from scatr.sim.lidar import MOUNT_ROTATION, MOUNT_TRANSLATION, Lidar
+from scatr.sim.roadside import Roadside
 from scatr.sim.settings import SWEEP_SECONDS
+from scatr.sim.streets import make_town
 from scatr.sim.things import Thing, boxes_at
 from scatr.sim.world import GROUND_SIZE, World, make_things
 
@@ -47,6 +49,14 @@ def test_traffic_turns_stops_and_walks_in_groups(towns):
     assert any(speed[0] < 0.3 and speed[-1] > 3 for speed in speeds)
     walks = np.array([thing.place for thing in towns[0] if thing.kind == "pedestrian" and thing.moves])
     assert (np.abs(walks[:, None] - walks).max(axis=2) < 1.5).sum() > len(walks)
+
+
+def test_an_ego_held_far_from_the_junction_has_a_roadside():
+    rng = np.random.default_rng(0)
+    town = make_town(rng, 10)
+    place, yaw = town.streets[0].place(np.full(TICKS, -180.0), 0.0)
+    spots = Roadside(rng, town, Thing("ego", (4.1, 1.8, 1.5), place, yaw)).spots(100, within=15)
+    assert np.ptp([spot.along for spot in spots if spot.street is town.streets[0]]) > 20
 
 
 def test_a_passing_load_hides_a_pedestrian_who_keeps_the_label():

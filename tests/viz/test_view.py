@@ -94,6 +94,11 @@ def test_the_default_threshold_drops_weak_false_tracks_only(scene, perfect):
     assert [len(each) for each in story.tracks] == [len(each) for each in perfect]
 
 
+def test_unscored_classes_are_named_once(scene, caplog):
+    tell(scene, [replace(car(scene, n), classes=np.array(["barrier"])) for n in range(FRAMES)], None)
+    assert caplog.text.count("barrier") == 1
+
+
 def test_videos_hold_every_frame(tmp_path, scene, perfect):
     render_scene(tmp_path / "x.gif", scene, perfect)
     render_scene(tmp_path / "X.MP4", scene, perfect)
@@ -140,7 +145,7 @@ def test_odd_frames_are_drawn(tmp_path, scene):
 def test_the_command_picks_the_scene_and_needs_no_display_or_torch(tmp_path, data, scene, perfect):
     submission = Submission.from_frames(dict(zip(scene.tokens, perfect, strict=True)), "tracking")
     write_submission(tmp_path / "tracks.json", submission)
-    code = "import sys; sys.modules['torch'] = None; from scatr.cli import main; main()"
+    code = "import sys, scatr.cli\ntry: scatr.cli.main()\nfinally: assert 'torch' not in sys.modules"
     args = ["view", tmp_path / "tracks.json", "--data", data, "--out", tmp_path / "new" / "é.png"]
     done = subprocess.run([sys.executable, "-c", code, *args], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
