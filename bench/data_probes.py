@@ -14,15 +14,15 @@ def in_new_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def _megabytes(file, field):
+def megabytes(file, field):
     return int(re.search(rf"^{field}:\s+(\d+) kB", Path("/proc/self", file).read_text(), re.M)[1]) / 1e3
 
 
 def _cost(call):
     """Seconds, and megabytes at the peak beyond what the imports took."""
-    before, start = _megabytes("status", "VmRSS"), time.perf_counter()
+    before, start = megabytes("status", "VmRSS"), time.perf_counter()
     call()
-    return time.perf_counter() - start, _megabytes("status", "VmHWM") - before
+    return time.perf_counter() - start, megabytes("status", "VmHWM") - before
 
 
 def open_ours(folder):
@@ -41,16 +41,16 @@ def worker_growth(stream, frames):
     for first in (0, frames):
         for i in range(first, first + frames):
             stream.sample(*divmod(i, stream.slots))
-        held.append(_megabytes("smaps_rollup", "Anonymous"))
+        held.append(megabytes("smaps_rollup", "Anonymous"))
     return held[1] - held[0]
 
 
 def cost_of_scenes(receive):
     """The megabytes of its own that a worker spends on receiving scenes and reading all their fields."""
-    before = _megabytes("smaps_rollup", "Anonymous")
+    before = megabytes("smaps_rollup", "Anonymous")
     scenes = receive()
     for scene in scenes:
         assert all(scene.sweeps.files)
         assert scene.labels.boxes.any()
         assert scene.sweeps.world_from_lidar.any()
-    return _megabytes("smaps_rollup", "Anonymous") - before
+    return megabytes("smaps_rollup", "Anonymous") - before

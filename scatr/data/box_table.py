@@ -4,10 +4,12 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +71,8 @@ def read_box_table(path: Path) -> BoxTable:
     counts: Counter[str] = Counter()
     for line, cells in _rows(path):
         scan, id_, name = (cell.removeprefix("'") for cell in cells[:3])
+        if not lines and not scan and not re.search(r"\d", "".join(cells)):
+            continue  # units under the header
         try:
             if not scan:
                 raise ScatrError("the scan is blank")
@@ -91,12 +95,16 @@ def read_box_table(path: Path) -> BoxTable:
 
 
 def in_one_spelling(tables: Iterable[BoxTable]) -> list[BoxTable]:
-    """Classes that differ only in letter case are one class, spelt as it first was."""
+    """Classes that differ only in letter case, spacing or the encoding of accents are one, spelt as first."""
     spellings: dict[str, str] = {}
+
+    @cache
+    def spelling(name: str) -> str:
+        tidy = " ".join(unicodedata.normalize("NFC", name).split())
+        return spellings.setdefault(tidy.casefold(), tidy)
+
     return [
-        replace(
-            table, classes=np.array([spellings.setdefault(n.casefold(), n) for n in table.classes], object)
-        )
+        replace(table, classes=np.array([spelling(name) for name in table.classes], object))
         for table in tables
     ]
 

@@ -20,6 +20,7 @@ class FrameMatches:
     tracks: Tracks  # with the submission's IDs
     track_of_label: np.ndarray  # int64 [M]: a row of `tracks`, or -1
     switched: np.ndarray  # bool [M]: the object was last matched to another ID
+    labelled: bool = True  # in a frame that nobody labelled, no track is false
 
     @property
     def matches(self) -> Tracks:
@@ -36,11 +37,24 @@ class FrameMatches:
 
     @property
     def false_tracks(self) -> Tracks:
-        return self.tracks[np.setdiff1d(np.arange(len(self.tracks)), self.track_of_label)]
+        unmatched = np.setdiff1d(np.arange(len(self.tracks)), self.track_of_label)
+        return self.tracks[unmatched if self.labelled else slice(0)]
 
 
 def match_scene(submission: Submission, scene: Scene, min_score: float = 0.0) -> list[FrameMatches]:
     """Match each frame of a labelled scene to the tracks whose mean score is at least `min_score`."""
+    frames, part = _match_frames(submission, scene, min_score), scene.labelled_part()
+    if part is scene:
+        return frames
+    scored = dict(zip(part.tokens, _match_frames(submission, part, min_score), strict=True))
+    return [
+        scored.get(token)
+        or FrameMatches(frame.labels[:0], frame.tracks, frame.track_of_label[:0], frame.switched[:0], False)
+        for token, frame in zip(scene.tokens, frames, strict=True)
+    ]
+
+
+def _match_frames(submission: Submission, scene: Scene, min_score: float) -> list[FrameMatches]:
     selection = select(submission, [scene], "tracking")
     labels, label_ids = whole_tracks(selection.labels, selection.timeline)
     results, result_ids = whole_tracks(selection.results, selection.timeline)

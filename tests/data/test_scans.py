@@ -86,6 +86,8 @@ CHANGES = {
     "spaces": lambda text: separated(text, "  "),
     "quoted": lambda text: re.sub(r"[^,\s]+", r'"\g<0>"', text),
     "german": lambda text: re.sub(r"(?<=\d)\.(?=\d)", ",", separated(text, ";")),
+    "split accents": lambda text: text.replace("ä", "a\u0308", 3),
+    "units": lambda text: text.replace("yaw\n", "yaw\n,,,m,m,m,m,m,m,rad\n"),
     "empty cells": lambda text: separated(text, ",").replace("\n", ",,\n") + ",,,,\n",
 }
 

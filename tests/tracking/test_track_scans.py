@@ -10,7 +10,7 @@ import pytest
 from scatr import Tracker, evaluate, track
 from scatr.classes import DETECTION_CLASSES
 from scatr.data import open_dataset
-from scatr.metrics import Submission, read_submission, write_submission
+from scatr.metrics import Submission, match_scene, read_submission, write_submission
 from scatr.tracks import Tracks
 from tests.data.exports import FORMATS, export
 from tests.data.generated import write_nuscenes
@@ -99,6 +99,9 @@ def test_every_scan_is_tracked_and_the_labelled_ones_are_scored(tiny_run, drive,
         assert command(evaluate, tmp_path / "t.json", "--data", drive, *extra) is None
         assert command(evaluate, perfect, "--data", drive, "--out", tmp_path / "m.json", *extra) is None
         assert json.loads((tmp_path / "m.json").read_text())["recall"] == 1
+    drawn = match_scene(read_submission(tmp_path / "t.json"), open_dataset(drive).scene("drive"))
+    assert all(len(frame.tracks) for frame in drawn)
+    assert [n for n, frame in enumerate(drawn) if len(frame.false_tracks) or len(frame.misses)] == [0, 10, 20]
     (drive / "labels.csv").unlink()
     assert "no labels" in command(evaluate, perfect, "--data", drive)
 
