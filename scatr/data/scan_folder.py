@@ -48,6 +48,10 @@ class Listing:
         return [Listing.of(path) for name in self.folders if os.access(path := self.path / name, os.R_OK)]
 
     @property
+    def has_poses_or_times(self) -> bool:
+        return bool(self.find("poses.txt") or self.find("times.txt"))
+
+    @property
     def scans(self) -> list[str]:
         return [name for name in self.files if scan_format(name)]
 
@@ -55,7 +59,7 @@ class Listing:
 def scan_files(folder: Listing) -> list[str]:
     """The recording's scans, relative to `folder`: its own or, as KITTI has it, those of a folder in it."""
     holders = [folder]
-    if len(folder.scans) < 2 and (folder.find("poses.txt") or folder.find("times.txt")):
+    if len(folder.scans) < 2 and folder.has_poses_or_times:
         holders += folder.children()
     holders.sort(key=lambda holder: -len(holder.scans))
     holder, *others = holders

@@ -82,8 +82,12 @@ class Scans(Dataset):
 
 
 def _recordings(top: Listing) -> list[tuple[Listing, list[str]]]:
-    """The folders that are scenes, with their scans."""
-    if (len(top.scans) > 1 or top.find("poses.txt") or top.find("times.txt")) and (files := scan_files(top)):
+    """The folders that are scenes, with their scans. A few maps may lie beside the scene folders."""
+    if top.has_poses_or_times and (files := scan_files(top)):
         return [(top, files)]
-    scenes = [(child, files) for child in top.children() if (files := scan_files(child))]
-    return scenes or ([(top, top.scans)] if top.scans else [])
+    children = top.children()
+    if len(top.scans) < 2 or any(child.has_poses_or_times for child in children):
+        scenes = [(child, files) for child in children if (files := scan_files(child))]
+        if scenes:
+            return scenes
+    return [(top, scan_files(top))] if top.scans else []

@@ -168,7 +168,8 @@ def test_a_folder_of_scenes(tmp_path):
     for name in ("drive10", "drive9", "drive11"):
         (write_drive(tmp_path / name) / "labels.csv").unlink()
     (tmp_path / "notes").mkdir()
-    (tmp_path / "map.pcd").write_text("stray")
+    for name in ("map1.pcd", "map2.pcd"):
+        (tmp_path / name).write_text("stray")
     (tmp_path / "sensor.toml").write_text("every = 2")
     (tmp_path / "drive10/sensor.toml").write_text("every = 5")
     (tmp_path / "splits.json").write_text('{"val": ["drive10"]}')
