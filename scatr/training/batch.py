@@ -1,5 +1,6 @@
 """Samples padded into tensors, and the loader that delivers each step's batches."""
 
+import os
 import signal
 from collections.abc import Generator, Sequence
 from typing import NamedTuple, TypeVar
@@ -89,7 +90,7 @@ def load_steps(
         _Steps(stream, slots),
         batch_size=None,
         sampler=steps,
-        num_workers=workers,
+        num_workers=min(workers, len(os.sched_getaffinity(0))),
         pin_memory=device.type == "cuda",
         worker_init_fn=_outlive_signals,
     )
