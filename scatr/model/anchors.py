@@ -51,8 +51,8 @@ class HeatmapAnchors(nn.Module):
 
     def forward(self, pyramid: BevPyramid, batch: int, groups: int) -> tuple[Queries, Tensor]:
         """-> queries, and heatmap logits [B, Y, X, K]."""
-        cells = pyramid.finest.permute(0, 2, 3, 1).float()
-        heatmap = self.classify(cells)
+        cells = pyramid.finest.permute(0, 2, 3, 1)
+        heatmap = self.classify(cells).float()
         peaks = self._peaks(heatmap.detach())
         columns = cells.shape[2]
         position = torch.stack([peaks % columns, peaks // columns], dim=-1) + 0.5

@@ -84,13 +84,15 @@ class BevAttention(nn.Module):
         """query [B, Q, C] and boxes [B, Q, 10] -> [B, Q, C]."""
         heads, _, _ = self.pattern
         centres = (boxes[..., :2] - self.origin) / self.extent
-        offsets = self.offsets(query).float().unflatten(-1, (*self.pattern, 2))
-        locations = torch.addcmul(centres[:, :, None, None, None], offsets, pyramid.cells[:, None])
+        # Flat, because broadcasting along a last axis of two is slow.
+        cells = pyramid.cells[:, None].expand(*self.pattern, 2).flatten()
+        locations = torch.addcmul(centres.repeat(1, 1, len(cells) // 2), self.offsets(query).float(), cells)
+        locations = locations.unflatten(-1, (*self.pattern, 2))
         weights = self.weights(query).float().unflatten(-1, (heads, -1)).softmax(-1)
-        return self.output(self.gather(pyramid, locations, weights.view(offsets.shape[:-1])))
+        return self.output(self.gather(pyramid, locations, weights.view(locations.shape[:-1])))
 
     def gather(self, pyramid: BevPyramid, locations: Tensor, weights: Tensor) -> Tensor:
-        samples = pyramid.sample(locations, weights).to(self.values.dtype)
+        samples = pyramid.sample(locations, weights)
         return torch.einsum(
             "bqhf,hfd->bqhd", samples.unflatten(-1, (len(self.values), -1)), self.values
         ).flatten(2)

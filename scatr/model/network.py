@@ -57,11 +57,7 @@ class Scatr(nn.Module):
     def forward(
         self, points: PointBatch, motion: Motion, memory: Memory, noisy: NoisyQueries | None = None
     ) -> FrameOutput:
-        pyramid = self.backbone(points)
-        with torch.autocast(
-            "cpu", enabled=False
-        ):  # on a CPU the decoder's small products gain nothing from bf16
-            return self.decode(pyramid, motion, memory, noisy)
+        return self.decode(self.backbone(points), motion, memory, noisy)
 
     def decode(
         self, pyramid: object, motion: Motion, memory: Memory, noisy: NoisyQueries | None

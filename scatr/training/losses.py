@@ -16,6 +16,7 @@ from scatr.training.settings import LossSettings
 ALPHA = 0.25  # of the focal loss, whose gamma is 2
 POSITION_WEIGHT = 2.0
 SIZE_COST = 0.5
+HEATMAP_NEGATIVES = 1024
 
 
 def focal_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,28 +99,29 @@ class SetLoss(nn.Module):
         )
 
 
-def heatmap_targets(objects: Objects, shape: torch.Size, point_range: Sequence[float]) -> Tensor:
-    """-> [B, Y, X, K]: 1 in the cell of each object's centre, and a Gaussian of its size round that."""
-    batch, rows, columns, classes = shape
+def heatmap_loss(logits: Tensor, objects: Objects, point_range: Sequence[float]) -> Tensor:
+    """CornerNet's focal loss of logits [B, Y, X, K], which spares the cells near an object's centre.
+
+    It falls with the cube of a negative's probability, so only the highest cells are taken as negatives.
+    """
+    _, rows, columns, classes = logits.shape
     x0, y0, _, x1, y1, _ = point_range
     cell = (x1 - x0) / columns
-    reach = torch.arange(-3, 4, device=objects.boxes.device)
-    x = ((objects.boxes[..., 0] - x0) / cell).long().clamp(0, columns - 1)[..., None, None] + reach
-    y = ((objects.boxes[..., 1] - y0) * (rows / (y1 - y0))).long().clamp(0, rows - 1)[
-        ..., None, None
-    ] + reach[:, None]
-    sigma = (objects.boxes[..., 3:5].mean(-1).exp() / (3 * cell)).clamp(min=0.6)[..., None, None]
-    heat = (-(reach.square() + reach[:, None].square()) / (2 * sigma.square())).exp()
-    inside = (x >= 0) & (x < columns) & (y >= 0) & (y < rows) & (objects.ids != NO_ID)[..., None, None]
-    index = ((y * columns + x) * classes + objects.classes[..., None, None]) * inside
-    flat = heat.new_zeros(batch, rows * columns * classes)
-    return flat.scatter_reduce_(1, index.flatten(1), (heat * inside).flatten(1), "amax").view(shape)
+    x = ((objects.boxes[..., 0] - x0) / cell).long().clamp(0, columns - 1)
+    y = ((objects.boxes[..., 1] - y0) * (rows / (y1 - y0))).long().clamp(0, rows - 1)
+    is_object = objects.ids != NO_ID
+    cells = logits.flatten(1, 2)
+    highest = cells.detach().amax(-1).topk(min(HEATMAP_NEGATIVES, rows * columns), sorted=False).indices
+    positive, negative = focal_terms(take(cells, torch.cat([y * columns + x, highest], dim=1)))
 
+    # [B, M, negatives]: a Gaussian of each object's size round its cell.
+    apart = (highest[:, None] % columns - x[..., None]) ** 2 + (highest[:, None] // columns - y[..., None]) ** 2
+    sigma = (objects.boxes[..., 3:5].mean(-1).exp() / (3 * cell)).clamp(min=0.6)
+    heat = (apart / (-2 * sigma[..., None].square())).clamp(min=-20).exp() * is_object[..., None]
+    targets = heat.new_zeros(len(heat), classes, heat.shape[-1])
+    targets.scatter_reduce_(1, objects.classes[..., None].expand_as(heat), heat, "amax")
 
-def heatmap_loss(logits: Tensor, objects: Objects, point_range: Sequence[float]) -> Tensor:
-    """CornerNet's focal loss, which spares the cells near a centre."""
-    targets = heatmap_targets(objects, logits.shape, point_range)
-    positive, negative = focal_terms(logits)
-    spared = (1 - targets).square().square() / (1 - ALPHA)
-    total = torch.where(targets == 1, positive / ALPHA, negative * spared).sum()
-    return total / mean_over_ranks((objects.ids != NO_ID).sum().float()).clamp(min=1)
+    count = x.shape[1]
+    found = positive[:, :count].gather(-1, objects.classes[..., None])[..., 0] * is_object / ALPHA
+    false = negative[:, count:] * (1 - targets.mT) ** 4 / (1 - ALPHA)
+    return (found.sum() + false.sum()) / mean_over_ranks(is_object.sum().float()).clamp(min=1)
