@@ -82,7 +82,9 @@ class PillarEncoder(nn.Module):
             ],
             dim=1,
         )
-        pooled = ops.voxel_max(self.network(described), pillars).relu()
+        # oneDNN compiles and keeps a bf16 kernel for every new shape, so give it few.
+        padded = nn.functional.pad(described, (0, 0, 0, -len(described) % 2048))
+        pooled = ops.voxel_max(self.network(padded)[: len(described)], pillars).relu()
         return ops.to_bev(pooled, pillars.coords, pillars.batch_size, pillars.grid)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
-from scatr.model.boxes import CENTRE, HEADING, STATE_SIZE
+from scatr.model.boxes import CENTRE, HEADING, STATE_SIZE, VELOCITY
 from scatr.model.queries import Predictions, take
 from scatr.ranks import mean_over_ranks
 from scatr.training.assignment import NO_ID
@@ -50,7 +50,7 @@ class SetLoss(nn.Module):
         super().__init__()
         self.settings = settings
         weights = torch.ones(len(class_names), STATE_SIZE)
-        weights[:, CENTRE] = POSITION_WEIGHT
+        weights[:, CENTRE], weights[:, VELOCITY] = POSITION_WEIGHT, settings.velocity
         weights[torch.tensor([name == "traffic_cone" for name in class_names]), HEADING] = 0
         self.register_buffer("term_weights", weights)
         self.register_buffer("reversible", torch.tensor([name == "barrier" for name in class_names]))

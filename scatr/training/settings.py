@@ -53,6 +53,8 @@ class LossSettings(Struct, frozen=True, forbid_unknown_fields=True):
     # Weights of the focal class loss and the L1 box loss. The matching cost uses the same two.
     classes: Weight = 2.0
     boxes: Weight = 0.25
+    # Weight of the velocity within the box loss, where position has 2 and the other terms 1.
+    velocity: Weight = 1.0
     # Weight of the heatmap's focal loss, where anchors come from a heatmap.
     heatmap: Weight = 1.0
     # Matched queries below this confidence get no box loss.
