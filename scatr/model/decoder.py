@@ -83,11 +83,13 @@ class DecoderLayer(nn.Module):
         pyramid: object,  # whatever the backbone made; only its cross-attention looks inside
         queries: Queries,  # the ordinary ones, then any noisy ones
         embedding: Tensor,  # [B, G, N, C]
-        noisy_present: Tensor | None,  # bool [B, G, D, E]
+        strength: Tensor | None = None,  # [B, G, N]: the claim of each query so far, for self-attention
+        noisy_present: Tensor | None = None,  # bool [B, G, D, E]
     ) -> tuple[Queries, Predictions]:
         features, boxes = queries
-        if self.attention:
-            sets = (values.flatten(0, 1) for values in (features, embedding, boxes[..., :2].detach()))
+        if strength is not None:
+            standing = torch.cat([boxes[..., :2].detach(), strength[..., None]], dim=-1)
+            sets = (values.flatten(0, 1) for values in (features, embedding, standing))
             features = self._attend(*sets, noisy_present=noisy_present).view_as(features)
         seen = self.cross_attention(pyramid, (features + embedding).flatten(1, 2), boxes.flatten(1, 2))
         joint = self.joint_norm(torch.cat([self.dropout(seen).view_as(features), features], dim=-1))

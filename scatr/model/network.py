@@ -12,6 +12,8 @@ from scatr.model.lidar import PillarBackbone, PointBatch, SparseBackbone
 from scatr.model.queries import Memory, Motion, NoisyQueries, Predictions, Queries
 from scatr.model.settings import ModelSettings
 
+INCUMBENCY = 2.0  # a track query counts as this much stronger than a proposal of the same confidence
+
 
 class FrameOutput(NamedTuple):
     """In the track layers the N ordinary queries are the T track queries, then the proposals."""
@@ -70,13 +72,14 @@ class Scatr(nn.Module):
             blank = queries.features.new_zeros(*noisy.boxes.shape[:-1], self.settings.width)
             queries = queries.followed_by(Queries(blank, noisy.boxes))
 
-        queries, detections = self.detection_layer(pyramid, queries, self.embed(queries.boxes), None)
-        queries = self._join_tracks(queries, detections.confidence[..., :count], motion, memory, noisy)
+        queries, detections = self.detection_layer(pyramid, queries, self.embed(queries.boxes))
+        queries, strength = self._join_tracks(queries, detections.confidence, motion, memory, noisy)
         layers = [detections]
         for layer in self.track_layers:
             present = None if noisy is None else noisy.present
-            queries, predictions = layer(pyramid, queries, self.embed(queries.boxes), present)
+            queries, predictions = layer(pyramid, queries, self.embed(queries.boxes), strength, present)
             layers.append(predictions)
+            strength = predictions.confidence
 
         kept = self.settings.rank_decay ** motion.elapsed.abs() * motion.continues
         earlier = nn.functional.pad(memory.ranks * kept[:, None, None], (0, self.settings.proposal_queries))
@@ -91,16 +94,18 @@ class Scatr(nn.Module):
         motion: Motion,
         memory: Memory,
         noisy: NoisyQueries | None,
-    ) -> Queries:
-        """Track queries, then the best detections. Where a clip starts, the other detections stand in."""
+    ) -> tuple[Queries, Tensor]:
+        """Track queries, then the best detections; and the strength of each.
+
+        Where a clip starts, the other detections stand in for the track queries.
+        """
         proposals, count = self.settings.proposal_queries, self.settings.queries
-        ordered = detected.take(confidence.argsort(dim=-1, descending=True, stable=True))
-        joined = memory.queries.carried_over(motion, ordered.part(proposals)).followed_by(
-            ordered.part(0, proposals)
-        )
-        if noisy is None:
-            return joined
-        end = count + noisy.carried.boxes.shape[2]
-        return joined.followed_by(
-            noisy.carried.carried_over(motion, detected.part(count, end)), detected.part(end)
-        )
+        best, order = confidence[..., :count].sort(dim=-1, descending=True, stable=True)
+        ordered = detected.take(order)
+        parts = [memory.queries.carried_over(motion, ordered.part(proposals)), ordered.part(0, proposals)]
+        if noisy is not None:
+            end = count + noisy.carried.boxes.shape[2]
+            parts += [noisy.carried.carried_over(motion, detected.part(count, end)), detected.part(end)]
+        held = torch.where(motion.continues[:, None, None], INCUMBENCY * memory.ranks, best[..., proposals:])
+        strength = torch.cat([held, best[..., :proposals], confidence[..., count:]], dim=-1)
+        return parts[0].followed_by(*parts[1:]), strength

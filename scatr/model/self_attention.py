@@ -7,6 +7,9 @@ from torch import Tensor, nn
 
 from scatr.model.settings import ModelSettings
 
+RIVAL_TERMS = 7
+FAR = 1e9  # metres
+
 
 class SelfAttention(nn.Module):
     """One attention block, with its residual connection and normalisation."""
@@ -19,7 +22,7 @@ class SelfAttention(nn.Module):
         self.query = nn.Linear(inner, inner)
         self.key = nn.Linear(inner, inner, bias=False)
         self.value = nn.Linear(width, inner)
-        self.output = nn.Linear(inner + 2 * self.heads * settings.distance_bias, width)
+        self.output = nn.Linear(inner + (2 * self.heads + RIVAL_TERMS) * settings.distance_bias, width)
         self.dropout = nn.Dropout(settings.dropout)
         self.norm = nn.LayerNorm(width)
         self.log_rates = None  # per metre, one for each head
@@ -30,7 +33,7 @@ class SelfAttention(nn.Module):
         self,
         features: Tensor,  # [S, N, C], S being independent sets
         embedding: Tensor,  # [S, N, C]
-        centres: Tensor,  # [S, N, 2]
+        standing: Tensor,  # [S, N, 3]: each query's x, y and strength so far
         keys: int,  # only the first so many queries are attended to
         allowed: Tensor | None = None,  # bool [S, N, keys]
     ) -> Tensor:
@@ -39,38 +42,52 @@ class SelfAttention(nn.Module):
             values.unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for values in (self.query(placed), self.key(placed[:, :keys]), self.value(features[:, :keys]))
         )
-        mask = None if allowed is None else allowed[:, None]
         if self.log_rates is None:
+            mask = None if allowed is None else allowed[:, None]
             dropout = self.dropout.p if self.training else 0.0
             mixed = nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout)
+            mixed = mixed.transpose(1, 2).flatten(2)
         else:
-            mixed = near_attention(query, key, value, centres, self.log_rates.exp(), mask)
-        return self.norm(features + self.dropout(self.output(mixed.transpose(1, 2).flatten(2))))
+            mixed = near_attention(query, key, value, standing, self.log_rates.exp(), allowed)
+        return self.norm(features + self.dropout(self.output(mixed)))
 
 
 def near_attention(
     query: Tensor,  # [S, H, N, D]
     key: Tensor,  # [S, H, M, D]
     value: Tensor,  # [S, H, M, D]
-    centres: Tensor,  # [S, N, 2], in metres; the first M are the keys'
+    standing: Tensor,  # [S, N, 3]; the first M are the keys'
     rates: Tensor,  # [H], per metre
-    allowed: Tensor | None,  # bool [S, 1, N, M]
+    allowed: Tensor | None,  # bool [S, N, M]
 ) -> Tensor:
-    """Attention whose logits fall with distance -> [S, H, N, D + 2].
+    """Attention whose logits fall with distance -> [S, N, H * (D + 2) + RIVAL_TERMS].
 
-    The last two channels are the way from the query to the mean centre of what it attended to. With them
-    a track query can step onto a proposal, which absolute position embeddings take long to learn.
+    Each head also gives the way from the query to the mean centre of what it attended to. With that a track
+    query can step onto a proposal, which absolute position embeddings take long to learn.
     """
     with torch.autocast(query.device.type, enabled=False):
-        x, y = centres[:, None].unbind(-1)
-        keys = key.shape[2]
-        distance = (
-            (x[..., None] - x[..., None, :keys]).square_() + (y[..., None] - y[..., None, :keys]).square_()
-        ).sqrt_()
-        logits = (query.float() * query.shape[-1] ** -0.5) @ key.float().mT
-        logits = torch.addcmul(logits, distance, -rates[:, None, None])
+        keys, centres = key.shape[2], standing[:, None, :, :2]
+        x, y, strength = standing.mT.contiguous().unbind(1)
+        dx, dy = x[..., None] - x[:, None, :keys], y[..., None] - y[:, None, :keys]
+        distance = (dx * dx).addcmul_(dy, dy).sqrt_()
         if allowed is not None:
-            logits = logits.masked_fill(~allowed, -math.inf)
-        placed = torch.cat([value.float(), centres[:, None, :keys].expand(-1, len(rates), -1, -1)], dim=-1)
+            distance = distance.masked_fill(~allowed, FAR)
+        logits = (query.float() * query.shape[-1] ** -0.5) @ key.float().mT
+        logits = torch.addcmul(logits, distance[:, None], -rates[:, None, None])
+        placed = torch.cat([value.float(), centres[:, :, :keys].expand(-1, len(rates), -1, -1)], dim=-1)
         mixed, target = (logits.softmax(-1) @ placed).split([value.shape[-1], 2], dim=-1)
-        return torch.cat([mixed, (target - centres[:, None]) * rates[:, None, None]], dim=-1)
+        mixed = torch.cat([mixed, (target - centres) * rates[:, None, None]], dim=-1)
+        return torch.cat([mixed.transpose(1, 2).flatten(2), rival_terms(distance, strength)], dim=-1)
+
+
+def rival_terms(distance: Tensor, strength: Tensor) -> Tensor:
+    """[S, N, M] and [S, N] -> [S, N, RIVAL_TERMS]: how near the nearest stronger query is, and how strong.
+
+    Two queries on one object look alike, and attention alone needs far more than minutes to learn which of
+    them should fall silent. These terms tell them apart; what to make of that is still learned.
+    """
+    weaker = strength[:, None, : distance.shape[-1]] <= strength[..., None]
+    gap, rival = distance.masked_fill(weaker, FAR).min(-1)
+    nearness = torch.stack([(gap / -reach).clamp(min=-20).exp() for reach in (0.5, 1.5, 4.0)], dim=-1)
+    theirs = strength.gather(-1, rival)[..., None]
+    return 4 * torch.cat([nearness, nearness * theirs, strength[..., None]], dim=-1)

@@ -44,7 +44,7 @@ class SetLoss(nn.Module):
     """The losses of queries whose objects are decided, summed over layers."""
 
     term_weights: Tensor
-    reversible: Tensor
+    forgiveness: Tensor
 
     def __init__(self, settings: LossSettings, class_names: Sequence[str]) -> None:
         super().__init__()
@@ -53,7 +53,8 @@ class SetLoss(nn.Module):
         weights[:, CENTRE], weights[:, VELOCITY] = POSITION_WEIGHT, settings.velocity
         weights[torch.tensor([name == "traffic_cone" for name in class_names]), HEADING] = 0
         self.register_buffer("term_weights", weights)
-        self.register_buffer("reversible", torch.tensor([name == "barrier" for name in class_names]))
+        forgiveness = [1.0 if name == "barrier" else settings.forgive_half_turn for name in class_names]
+        self.register_buffer("forgiveness", torch.tensor(forgiveness))
 
     def forward(
         self,
@@ -68,7 +69,7 @@ class SetLoss(nn.Module):
         targets = take(objects.boxes[:, None].expand(*index.shape[:-1], -1, -1), index)
         share = 1 / mean_over_ranks(matched.sum((1, 2, 3), keepdim=True).float()).clamp(min=1)
 
-        every_class = torch.arange(len(self.reversible), device=index.device)
+        every_class = torch.arange(len(self.forgiveness), device=index.device)
         is_target = (classes[..., None] == every_class) & matched[..., None]
         class_loss = torch.where(is_target, *focal_terms(predictions.logits)).sum(-1)
         if counted is not None:
@@ -88,12 +89,14 @@ class SetLoss(nn.Module):
         weights = self.term_weights[classes] * targets.isfinite()
         targets = targets.nan_to_num(0.0)
         agrees = (guess[..., HEADING] * targets[..., HEADING]).sum(-1) > 0
-        reverse = self.reversible[classes] & ~agrees
-        targets[..., HEADING] *= 1 - 2 * reverse[..., None].float()
-        box_loss = ((predictions.boxes - targets).abs() * weights).sum(-1)
+        forgiven = (self.forgiveness[classes] * ~agrees)[..., None]
+        errors = (predictions.boxes - targets).abs()
+        turned = (predictions.boxes[..., HEADING] + targets[..., HEADING]).abs()
+        relief = (turned - errors[..., HEADING]) * forgiven * weights[..., HEADING]
+        box_loss = (errors * weights).sum(-1) + relief.sum(-1)
 
         centreness = (-(guess[..., CENTRE] - targets[..., CENTRE]).norm(dim=-1)).exp()
-        quality = torch.stack([centreness, (agrees | reverse).float()], dim=-1)
+        quality = torch.stack([centreness, (agrees | (forgiven[..., 0] == 1)).float()], dim=-1)
         return box_loss, binary_cross_entropy_with_logits(predictions.quality, quality, reduction="none").sum(
             -1
         )
@@ -115,7 +118,9 @@ def heatmap_loss(logits: Tensor, objects: Objects, point_range: Sequence[float])
     positive, negative = focal_terms(take(cells, torch.cat([y * columns + x, highest], dim=1)))
 
     # [B, M, negatives]: a Gaussian of each object's size round its cell.
-    apart = (highest[:, None] % columns - x[..., None]) ** 2 + (highest[:, None] // columns - y[..., None]) ** 2
+    apart = (highest[:, None] % columns - x[..., None]) ** 2 + (
+        highest[:, None] // columns - y[..., None]
+    ) ** 2
     sigma = (objects.boxes[..., 3:5].mean(-1).exp() / (3 * cell)).clamp(min=0.6)
     heat = (apart / (-2 * sigma[..., None].square())).clamp(min=-20).exp() * is_object[..., None]
     targets = heat.new_zeros(len(heat), classes, heat.shape[-1])

@@ -55,6 +55,9 @@ class LossSettings(Struct, frozen=True, forbid_unknown_fields=True):
     boxes: Weight = 0.25
     # Weight of the velocity within the box loss, where position has 2 and the other terms 1.
     velocity: Weight = 1.0
+    # The share of the heading loss that forgives a half turn. Where front and back are hard to tell apart,
+    # it lets a short run learn a box's axis first.
+    forgive_half_turn: Annotated[float, Meta(ge=0, le=1)] = 0.0
     # Weight of the heatmap's focal loss, where anchors come from a heatmap.
     heatmap: Weight = 1.0
     # Matched queries below this confidence get no box loss.
