@@ -75,6 +75,9 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
         cell = self.pillar_size if self.backbone == "pillars" else min(self.voxel_size[:2])
         if self.extent[0] / cell * self.extent[1] / cell > MAX_BEV_CELLS:
             raise ValueError(f"point_range holds more than the limit of {MAX_BEV_CELLS:,} cells of {cell} m")
+        side = cell if self.backbone == "pillars" else cell * 2 ** (len(self.encoder_widths) - 1)
+        if self.anchors == "heatmap" and self.extent[0] / side * self.extent[1] / side < self.queries:
+            raise ValueError(f"point_range holds fewer heatmap cells of {side} m than there are queries")
 
     @property
     def queries(self) -> int:

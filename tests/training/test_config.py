@@ -69,6 +69,7 @@ def test_an_override(override, value):
         ("train.optimizer=sgd", "train.optimizer = 'sgd'"),
         ("model.heads=3", "width must be a multiple"),
         ("model.point_range=1,2", "model.point_range"),
+        ("model.pillar_size=20", "fewer heatmap cells"),
         ("clips.paste.car=2", "set clips.paste as a whole"),
         ("sim.frames=0", "frames must be from"),
     ],
