@@ -1,13 +1,18 @@
 """The BEV feature pyramid, and the cross-attention by which queries read it."""
 
 import math
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from scatr import ops
+from scatr.model.cache import InferenceCache
 from scatr.model.settings import ModelSettings
+
+Shapes = tuple[tuple[int, int], ...]  # rows and columns of each level
 
 
 class BevPyramid(NamedTuple):
@@ -28,24 +33,41 @@ class PyramidPacker(nn.Module):
             self.position = nn.Sequential(
                 nn.Linear(4 * self.frequencies, width), nn.ReLU(inplace=True), nn.Linear(width, width)
             )
+        self.cache: InferenceCache[Tensor] = InferenceCache()
 
     def forward(self, levels: list[Tensor]) -> BevPyramid:
-        shapes = [(level.shape[2], level.shape[3]) for level in levels]
+        shapes = tuple((level.shape[2], level.shape[3]) for level in levels)
         value = torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], dim=1)
         if self.position is not None:
-            value += self.position(torch.cat([self._sines(*shape, value.device) for shape in shapes]))
-        cells = torch.tensor([(1 / x, 1 / y) for y, x in shapes]).to(value.device, non_blocking=True)
-        return BevPyramid(levels[0], ops.SharedValue(value[:, :, None], shapes), cells)
+            value += self.cache.get(lambda: self.embed(shapes), self.position.parameters(), shapes)
+        return BevPyramid(
+            levels[0], ops.SharedValue(value[:, :, None], shapes), _cell_sizes(shapes, value.device)
+        )
 
-    def _sines(self, rows: int, columns: int, device: torch.device) -> Tensor:
-        """[rows * columns, 4 * frequencies]."""
+    def embed(self, shapes: Shapes) -> Tensor:
+        """[cells of all levels, F]: `position` of the sines of each cell's row, then of its column."""
+        first, relu, last = cast(nn.Sequential, self.position)
+        of_rows, of_columns = cast(Tensor, first.weight).chunk(2, dim=1)
+        # The first layer is a sum of a row's term and a column's, so it need not see every cell.
+        hidden = [
+            linear(self.sines(rows, of_rows.device), of_rows)[:, None]
+            + linear(self.sines(columns, of_rows.device), of_columns, cast(Tensor, first.bias))
+            for rows, columns in shapes
+        ]
+        return last(relu(torch.cat([level.flatten(0, 1) for level in hidden])))
+
+    def sines(self, cells: int, device: torch.device) -> Tensor:
+        """[cells, 2 * frequencies], along one axis."""
         rates = 2 * math.pi * torch.logspace(0, -4, self.frequencies, device=device)
+        angles = (torch.arange(cells, device=device)[:, None] + 0.5) / cells * rates
+        return torch.cat([angles.sin(), angles.cos()], dim=-1)
 
-        def along(cells: int) -> Tensor:
-            angles = (torch.arange(cells, device=device)[:, None] + 0.5) / cells * rates
-            return torch.cat([angles.sin(), angles.cos()], dim=-1)
 
-        return torch.cat(torch.broadcast_tensors(along(rows)[:, None], along(columns)), dim=-1).flatten(0, 1)
+@lru_cache
+@torch.inference_mode(False)  # training may come to use what tracking has cached
+def _cell_sizes(shapes: Shapes, device: torch.device) -> Tensor:
+    """Cached, because a copy to a GPU makes the host wait."""
+    return torch.tensor([(1 / x, 1 / y) for y, x in shapes], device=device)
 
 
 class BevAttention(nn.Module):

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from scatr.errors import ScatrError, some_of
-from scatr.model.second import DenseLayer, Second
+from scatr.model.layers import ConvNormRelu
+from scatr.model.second import Second
 from scatr.model.sparse_encoder import ResidualBlock, SparseEncoder, SparseLayer, SparseStage
 from scatr.model.torch_file import read_tensors
 
@@ -34,13 +35,14 @@ def _sparse_layers(encoder: SparseEncoder) -> Iterator[_Layer]:
 
 
 def _dense_layers(second: Second) -> Iterator[_Layer]:
-    for index, stage in enumerate(cast(list[list[DenseLayer]], second.stages)):
+    for index, stage in enumerate(cast(list[list[ConvNormRelu]], second.stages)):
         name = f"pts_backbone.blocks.{index}"
         for depth, layer in enumerate(stage):  # There, a flat list of convolution, norm, ReLU.
-            yield f"{name}.{3 * depth}", f"{name}.{3 * depth + 1}", layer.conv.weight, layer.norm
-    for index, layer in enumerate(cast(list[DenseLayer], second.ups)):
-        name = f"pts_neck.deblocks.{index}"
-        yield f"{name}.0", f"{name}.1", layer.conv.weight, layer.norm
+            conv, norm = layer.parts
+            yield f"{name}.{3 * depth}", f"{name}.{3 * depth + 1}", conv.weight, norm
+    for index, layer in enumerate(cast(list[ConvNormRelu], second.ups)):
+        name, (conv, norm) = f"pts_neck.deblocks.{index}", layer.parts
+        yield f"{name}.0", f"{name}.1", conv.weight, norm
 
 
 def _targets(encoder: SparseEncoder, second: Second) -> dict[str, Tensor]:

@@ -2,42 +2,27 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from scatr.errors import ScatrError
-from scatr.model.norm import NORM_EPS, NORM_MOMENTUM, folded
+from scatr.model.layers import ConvNormRelu, Convolution
+from scatr.model.norm import NORM_EPS, NORM_MOMENTUM
 
 
-class DenseLayer(nn.Module):
-    """Convolution, batch norm and ReLU. At inference the norm is folded into the weights."""
-
-    def __init__(self, conv: nn.Conv2d | nn.ConvTranspose2d) -> None:
-        super().__init__()
-        self.conv = conv
-        self.norm = nn.BatchNorm2d(conv.out_channels, eps=NORM_EPS, momentum=NORM_MOMENTUM)
-
-    def forward(self, bev: Tensor) -> Tensor:
-        conv, norm = self.conv, self.norm
-        if norm.training:
-            return norm(conv(bev)).relu_()
-        scale, shift = folded(norm)
-        if isinstance(conv, nn.ConvTranspose2d):
-            return F.conv_transpose2d(bev, conv.weight * scale[:, None, None], shift, conv.stride).relu_()
-        return F.conv2d(
-            bev, conv.weight * scale[:, None, None, None], shift, conv.stride, conv.padding
-        ).relu_()
+def _layer(conv: Convolution) -> ConvNormRelu:
+    norm = nn.BatchNorm2d(conv.out_channels, eps=NORM_EPS, momentum=NORM_MOMENTUM)
+    return ConvNormRelu(conv, norm, names=("conv", "norm"))
 
 
 def _stage(in_channels: int, width: int, depth: int, stride: int) -> nn.Sequential:
     first = nn.Conv2d(in_channels, width, 3, stride, padding=1, bias=False)
     rest = [nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in range(depth - 1)]
-    return nn.Sequential(*map(DenseLayer, [first, *rest]))
+    return nn.Sequential(*map(_layer, [first, *rest]))
 
 
-def _upsampling(in_channels: int, width: int, factor: int) -> DenseLayer:
+def _upsampling(in_channels: int, width: int, factor: int) -> ConvNormRelu:
     if factor == 1:
-        return DenseLayer(nn.Conv2d(in_channels, width, 1, bias=False))
-    return DenseLayer(nn.ConvTranspose2d(in_channels, width, factor, stride=factor, bias=False))
+        return _layer(nn.Conv2d(in_channels, width, 1, bias=False))
+    return _layer(nn.ConvTranspose2d(in_channels, width, factor, stride=factor, bias=False))
 
 
 class Second(nn.Module):
