@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from bench.timing import Call, Timing, memory_bandwidth, time_interleaved
+from bench.timing import MIN_ROUNDS, Call, Timing, memory_bandwidth, time_interleaved
 
 T = TypeVar("T")
 Check = Callable[[Any, Any], object]  # takes our output and a peer's, and raises if they differ
@@ -62,6 +62,8 @@ class Race:
         unit: str,
         bytes_moved: int | None = None,  # the least that any implementation must read and write
         target_s: float | None = None,  # the wall time that we mean to stay under
+        rounds: int = MIN_ROUNDS,  # at least
+        wall_only: bool = False,  # on a GPU too: for work in which the host's part counts
     ) -> Result:
         """A missed target is only reported. A peer that crashes or disagrees fails the test, at the end."""
         outcomes = [PeerResult(peer.name, peer.target) for peer in peers]
@@ -79,9 +81,8 @@ class Race:
                 failures.append(error)
 
         calls = [ours, *(call for _, call in entrants)]
-        timing, *timings = time_interleaved(
-            calls, self.device, budget_s=0 if self.quick else 0.3 * len(calls)
-        )
+        budget_s = 0 if self.quick else 0.3 * len(calls)
+        timing, *timings = time_interleaved(calls, self.device, budget_s, rounds, wall_only)
         for (outcome, _), peer_timing in zip(entrants, timings, strict=True):
             outcome.timing = peer_timing
         share = None

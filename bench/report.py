@@ -18,8 +18,9 @@ from scatr.ops import _native
 
 HEADER = ("Op", "Case", "On", "Ours", "Throughput", "Bandwidth", "Peer", "Peer's time", "Ratio", "Target")
 LEGEND = (
-    "Times are of the fastest round. On a GPU they are device time, with wall time in brackets. Bandwidth is "
-    "the least traffic that the op needs, as a share of a large copy's speed; data in cache can exceed 100%."
+    "Times are of the fastest round. On a GPU an op's is device time, with wall time in brackets; a whole "
+    "step's is wall time. Bandwidth is the least traffic that the op needs, as a share of a large copy's "
+    "speed; data in cache can exceed 100%."
 )
 
 

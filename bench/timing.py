@@ -50,17 +50,19 @@ def _device_seconds(call: Call, repeats: int, wall_s: float) -> float:
     return start.elapsed_time(end) / 1e3 / repeats
 
 
-def time_interleaved(calls: Sequence[Call], device: str, budget_s: float) -> list[Timing]:
+def time_interleaved(
+    calls: Sequence[Call], device: str, budget_s: float, rounds: int = MIN_ROUNDS, wall_only: bool = False
+) -> list[Timing]:
     """Time warmed-up calls in turns, so that a change in the machine's speed touches them all alike."""
     on_gpu = device == "cuda"
     deadline = perf_counter() + budget_s
     walls = [[_wall_seconds(call, 1, on_gpu)] for call in calls]
     devices: list[list[float]] = [[] for _ in calls]
-    while len(walls[0]) < MIN_ROUNDS or perf_counter() < deadline:
+    while len(walls[0]) < rounds or perf_counter() < deadline:
         for call, wall, events in zip(calls, walls, devices, strict=True):
             repeats = max(1, int(BATCH_S / min(wall)))
             wall.append(_wall_seconds(call, repeats, on_gpu))
-            if on_gpu:  # few repeats: the queue of launches is of limited length
+            if on_gpu and not wall_only:  # few repeats: the queue of launches is of limited length
                 events.append(_device_seconds(call, min(repeats, 10), min(wall)))
     return [Timing(min(wall), min(events, default=None)) for wall, events in zip(walls, devices, strict=True)]
 
