@@ -12,6 +12,7 @@ SWEEP_FOLDER = "nuscenes-mini-cut/samples/LIDAR_TOP"
 PACKED_SWEEPS = Path(__file__).resolve().parent.parent / "gpu-pack" / "sweeps"
 SIZES = (35_000, 350_000, 3_500_000)  # one sweep, the paper's ten, and ten times that
 SWEEP_INTERVAL_S = 0.05
+VOXEL_M, RANGE_M, MAX_POINTS = (0.075, 0.075, 0.2), (-54, -54, -5, 54, 54, 3), 10  # the paper's voxels
 
 
 @cache

@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from bench.calls import training_call
 from bench.harness import Peer
 from scatr import ops
 
@@ -55,17 +56,6 @@ def off_pixel_centres(locations, shapes):
     extent = torch.tensor(shapes).flip(1)[:, None]
     pixels = locations * extent - 0.5
     return (pixels.floor() + (pixels % 1).clamp(0.001, 0.999) + 0.5) / extent
-
-
-def training_call(attend, leaves, upstream):
-    """A call that returns the output and the leaves' gradients."""
-    leaves = [leaf.detach().requires_grad_() for leaf in leaves]
-
-    def call():
-        out = attend(*leaves)
-        return out.detach(), *torch.autograd.grad(out, leaves, upstream)
-
-    return call
 
 
 def agree(ours, theirs):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bench.harness import Peer
-from bench.inputs import SIZES, point_cloud
+from bench.inputs import MAX_POINTS, RANGE_M, SIZES, VOXEL_M, point_cloud
 from bench.spconv_backbone import SpconvBackbone
 from scatr import ops
 from scatr.model.pretrained import load_backbone
@@ -19,11 +19,11 @@ def paper_voxels(points, frames, device):
     cloud = torch.cat([torch.from_numpy(point_cloud(points, seed)) for seed in range(frames)])
     return ops.voxelize(
         cloud.to(device),
-        (0.075, 0.075, 0.2),
-        (-54, -54, -5, 54, 54, 3),
+        VOXEL_M,
+        RANGE_M,
         batch_index=torch.arange(frames, device=device).repeat_interleave(points),
         batch_size=frames,
-        max_points=10,
+        max_points=MAX_POINTS,
         max_voxels=160_000,
     )
 

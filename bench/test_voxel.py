@@ -7,12 +7,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from bench.calls import training_call
 from bench.harness import Peer
-from bench.inputs import SIZES, point_cloud
+from bench.inputs import MAX_POINTS, RANGE_M, SIZES, VOXEL_M, point_cloud
 from scatr import ops
 
-VOXEL_M, PILLAR_M, RANGE_M = (0.075, 0.075, 0.2), (0.3, 0.3, 8), (-54, -54, -5, 54, 54, 3)
-MAX_POINTS, TRAINING_MAX_VOXELS = 10, 120_000
+PILLAR_M = 0.3, 0.3, 8
+TRAINING_MAX_VOXELS = 120_000
 GRID = HEIGHT, ROWS, COLUMNS = ops.grid_shape(VOXEL_M, RANGE_M)
 
 
@@ -132,14 +133,6 @@ def test_voxelize_cupy(race):
     )
 
 
-def with_backward(forward, features, upstream):
-    def call():
-        out = forward(features)
-        return out.detach(), torch.autograd.grad(out, features, upstream)[0]
-
-    return call
-
-
 @pytest.mark.parametrize("count", SIZES)
 def test_voxel_max(race, count):
     points, channels = cloud(race, count), 32
@@ -159,8 +152,8 @@ def test_voxel_max(race, count):
     race.run(
         "voxel_max",
         f"{len(points):,} x {channels}, with backward",
-        with_backward(partial(ops.voxel_max, voxels=pillars), features, upstream),
-        peers=[Peer("scatter_reduce", partial(with_backward, stock, features, upstream))],
+        training_call(partial(ops.voxel_max, voxels=pillars), [features], upstream),
+        peers=[Peer("scatter_reduce", partial(training_call, stock, [features], upstream))],
         check=assert_close,
         items=len(points),
         unit="points",
@@ -191,8 +184,8 @@ def test_to_bev(race, voxel_m, channels, batch_size):
     race.run(
         "to_bev",
         f"{' x '.join(map(str, upstream.shape))}, with backward",
-        with_backward(ours, features, upstream),
-        peers=[Peer("zeros + index_put", partial(with_backward, stock, features, upstream))],
+        training_call(ours, [features], upstream),
+        peers=[Peer("zeros + index_put", partial(training_call, stock, [features], upstream))],
         check=assert_close,
         items=len(features),
         unit="voxels",

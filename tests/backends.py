@@ -38,3 +38,13 @@ def cpu_level(request, monkeypatch):
     _native.cpu_level.cache_clear()
     yield request.param
     _native.cpu_level.cache_clear()
+
+
+@pytest.fixture
+def set_threads():
+    """`torch.set_num_threads`, undone after the test."""
+    import torch
+
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,8 +1,6 @@
 // Deformable attention on the CPU. A point's cell is found once, and its channels go through in vectors.
 // Corners outside a level point at a row of zeros, so the loops over channels have no branch.
-#include "common/cpu.h"
-
-#include <sys/mman.h>
+#include "common/cpu_memory.h"
 
 #include "attention/attention.h"
 
@@ -229,16 +227,6 @@ class BandPass {
   std::vector<Visit<T>> visits;
 };
 
-// Faulting a large new buffer in 4 KB at a time costs more than all the sampling.
-void prefer_huge_pages(void* buffer, size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t begin = ceil_div(uintptr_t(buffer), kHugePage) * kHugePage;
-  const uintptr_t end = (uintptr_t(buffer) + bytes) / kHugePage * kHugePage;
-  if (begin + kHugePage < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
-
 template <class T>
 void backward(const Problem& p, const Inputs<T>& in, const T* upstream, const Gradients& out, bool accumulate) {
   const int maps = p.batch * p.level_count, threads = thread_count();
@@ -271,7 +259,7 @@ void deformable_attention_backward(Array value, std::vector<int64_t> shapes, Arr
   const Gradients out = read_gradients(p, value_gradient, location_gradient, weight_gradient);
   std::fill_n(out.locations, locations.numel(), 0.f);
   std::fill_n(out.weights, weights.numel(), 0.f);
-  if (!accumulate) prefer_huge_pages(out.value, value_gradient.numel() * sizeof(float));
+  if (!accumulate) prefer_huge_pages(out.value, value_gradient.numel());
   with_inputs(p, value, locations, weights, upstream,
               [&](auto in, const auto* rows) { backward(p, in, rows, out, accumulate); });
 }

@@ -4,6 +4,7 @@
 // their level in shared memory. The warp then splits into teams just wide enough for the channels, at up to 16
 // bytes a lane, and the teams take the listed points side by side.
 #include "common/cuda.h"
+#include "common/pack.h"
 
 #include "attention/attention.h"
 
@@ -11,12 +12,6 @@ namespace scatr {
 namespace {
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;  // of a block
-
-// Neighbouring channels that move in one instruction.
-template <class T, int N>
-struct alignas(N * sizeof(T)) Pack {
-  T items[N];
-};
 
 struct alignas(16) Tap {
   Cell cell;
@@ -109,7 +104,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int k = 0; k < 4; ++k) {
         const float scale = tap.weight * corner_share(tap.cell, k);
 #pragma unroll
-        for (int j = 0; j < N; ++j) sums[j] += scale * to_float(corners[k].items[j]);
+        for (int j = 0; j < N; ++j) sums[j] += scale * to_float(corners[k].at[j]);
       }
     }
   }
@@ -120,7 +115,7 @@ __global__ void __launch_bounds__(kThreads)
   if (team.index > 0 || channel >= p.channels) return;
   Pack<T, N> result;
 #pragma unroll
-  for (int j = 0; j < N; ++j) result.items[j] = from_float<T>(sums[j]);
+  for (int j = 0; j < N; ++j) result.at[j] = from_float<T>(sums[j]);
   *reinterpret_cast<Pack<T, N>*>(out + row.out + channel) = result;
 }
 
@@ -150,7 +145,7 @@ __device__ __forceinline__ void visit_corners(const Problem& p, const Tap& tap, 
     const Pack<T, N> packed = *reinterpret_cast<const Pack<T, N>*>(upstream + channel);
     float gradient[N];
 #pragma unroll
-    for (int j = 0; j < N; ++j) gradient[j] = to_float(packed.items[j]);
+    for (int j = 0; j < N; ++j) gradient[j] = to_float(packed.at[j]);
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       const float scale = tap.weight * corner_share(tap.cell, k);
@@ -160,7 +155,7 @@ __device__ __forceinline__ void visit_corners(const Problem& p, const Tap& tap, 
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
 #pragma unroll
-      for (int j = 0; j < N; ++j) dots.items[k] += gradient[j] * to_float(corners[k].items[j]);
+      for (int j = 0; j < N; ++j) dots.at[k] += gradient[j] * to_float(corners[k].at[j]);
     }
   }
 }
@@ -188,7 +183,7 @@ __global__ void __launch_bounds__(kThreads)
         visit_corners<T, N>(p, Tap(taps[i]), team, in.value + row.value, upstream + row.out, map_gradient, dots);
       for (int step = team.size / 2; step > 0; step /= 2) {
 #pragma unroll
-        for (int k = 0; k < 4; ++k) dots.items[k] += __shfl_xor_sync(kFullWarp, dots.items[k], step);
+        for (int k = 0; k < 4; ++k) dots.at[k] += __shfl_xor_sync(kFullWarp, dots.at[k], step);
       }
       if (team.lane == 0) tap_dots[i] = dots;
     }
@@ -198,7 +193,7 @@ __global__ void __launch_bounds__(kThreads)
     if (point >= p.points_per_head()) continue;
     PointGradient gradient = {};
     if (const int i = listed.mine; i >= 0)
-      gradient = point_gradient(p.levels[point / p.points], taps[i].cell, taps[i].weight, tap_dots[i].items);
+      gradient = point_gradient(p.levels[point / p.points], taps[i].cell, taps[i].weight, tap_dots[i].at);
     out.weights[row.weight + point] = gradient.weight;
     float* location = out.locations + 2 * (row.location + point);
     if (p.location_heads == p.heads) {

@@ -1,6 +1,7 @@
 // Sparse convolution as a matrix product [W, K I] x [K I, O] whose left side is gathered into shared memory.
 // A block owns a tile of outputs, and skips the taps under which none of them has a neighbour.
 // The map comes from group.cu: `order` gives the output of each of its columns.
+#include "common/pack.h"
 #include "sparse/conv.h"
 #include "sparse/tensor_core.h"
 
@@ -49,22 +50,18 @@ __device__ __forceinline__ unsigned load_map(const Gather<T>& conv, int first_ro
 }
 
 template <class T>
-struct alignas(2 * sizeof(T)) Pair {
-  T first, second;
-};
-
-template <class T>
 __device__ __forceinline__ void finish(const Convolution<T>& conv, int row, int channel, const Affine* affine,
                                        float first, float second) {
+  using Pair = Pack<T, 2>;
   const int64_t at = int64_t{row} * conv.out_channels + channel;
   first = first * affine[0].scale + affine[0].shift;
   second = second * affine[1].scale + affine[1].shift;
   if (conv.residual) {
-    const Pair<T> residual = *reinterpret_cast<const Pair<T>*>(conv.residual + at);
-    first += to_float(residual.first), second += to_float(residual.second);
+    const Pair residual = *reinterpret_cast<const Pair*>(conv.residual + at);
+    first += to_float(residual.at[0]), second += to_float(residual.at[1]);
   }
-  *reinterpret_cast<Pair<T>*>(conv.out + at) = {from_float<T>(conv.norm.activate(first)),
-                                                from_float<T>(conv.norm.activate(second))};
+  first = conv.norm.activate(first), second = conv.norm.activate(second);
+  *reinterpret_cast<Pair*>(conv.out + at) = {{from_float<T>(first), from_float<T>(second)}};
 }
 
 template <class T, int Columns>

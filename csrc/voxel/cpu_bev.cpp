@@ -1,6 +1,6 @@
 // to_bev on the CPU: a table names each cell's voxel, and the map is then written once, front to back.
+#include "common/cpu_memory.h"
 #include "voxel/bev.h"
-#include "voxel/cpu_memory.h"
 
 namespace scatr {
 namespace {

@@ -1,5 +1,5 @@
 // voxel_max on the CPU: a voxel's running maximum stays in registers. The backward pass writes each point once.
-#include "voxel/cpu_memory.h"
+#include "common/cpu_memory.h"
 #include "voxel/max.h"
 
 namespace scatr {

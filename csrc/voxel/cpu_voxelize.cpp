@@ -1,7 +1,7 @@
 // Voxelize on the CPU: radix-sort the points by cell, then reduce each run. Memory does not grow with the grid.
 #include <numeric>
 
-#include "voxel/cpu_memory.h"
+#include "common/cpu_memory.h"
 #include "voxel/voxelize.h"
 
 namespace scatr {

@@ -2,16 +2,12 @@
 #pragma once
 
 #include "common/cuda.h"
+#include "common/pack.h"
 
 namespace scatr {
 namespace {
 
 constexpr int kRowThreads = 256;
-
-template <class T, int Width>
-struct alignas(sizeof(T) * Width < 16 ? sizeof(T) * Width : 16) Pack {
-  T at[Width];
-};
 
 struct Teams {
   int packs;  // in a row

@@ -3,21 +3,17 @@
 import torch
 from torch import Tensor
 
+from scatr.ops._library import register
 from scatr.ops.assignment import solve
 
-_NAME = "scatr::linear_assignment"
-torch.library.define(_NAME, "(Tensor cost, Tensor? row_mask=None, Tensor? col_mask=None) -> Tensor")
-assignment_op = torch.ops.scatr.linear_assignment.default
 
-
-@torch.library.impl(_NAME, "default")
-def _kernel(cost: Tensor, row_mask: Tensor | None = None, col_mask: Tensor | None = None) -> Tensor:
-    return solve(cost, row_mask, col_mask)
-
-
-@torch.library.register_fake(_NAME)
-def _fake(cost: Tensor, row_mask: Tensor | None = None, col_mask: Tensor | None = None) -> Tensor:
+def _empty_matches(cost: Tensor, row_mask: Tensor | None, col_mask: Tensor | None) -> Tensor:
     return cost.new_empty(cost.shape[:2], dtype=torch.int64)
+
+
+assignment_op = register(
+    "linear_assignment", "(Tensor cost, Tensor? row_mask, Tensor? col_mask) -> Tensor", solve, _empty_matches
+)
 
 
 def linear_assignment_twin(

@@ -86,12 +86,8 @@ def team_size():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_threads_follow_torch_but_a_forked_child_uses_one():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
-        assert team_size() == {3}
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            assert pool.apply_async(team_size).get(timeout=60) == {1}
-    finally:
-        torch.set_num_threads(before)
+def test_threads_follow_torch_but_a_forked_child_uses_one(set_threads):
+    set_threads(3)
+    assert team_size() == {3}
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(team_size).get(timeout=60) == {1}

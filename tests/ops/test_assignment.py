@@ -166,15 +166,11 @@ def test_views_give_the_result_of_copies(backend):
     assert torch.equal(ops.linear_assignment(cost, None, col_mask), expected)
 
 
-def test_threads_and_batching_change_nothing():
+def test_threads_and_batching_change_nothing(set_threads):
     problem = [torch.from_numpy(a) for a in awkward_problems(6, 12, 60, 700)]
     alone = torch.cat([ops.linear_assignment(*(a[i : i + 1] for a in problem)) for i in range(12)])
-    before = torch.get_num_threads()
-    try:
-        torch.set_num_threads(3)
-        assert torch.equal(ops.linear_assignment(*problem), alone)
-    finally:
-        torch.set_num_threads(before)
+    set_threads(3)
+    assert torch.equal(ops.linear_assignment(*problem), alone)
 
 
 def test_the_order_of_gpu_threads_changes_nothing():

@@ -181,15 +181,12 @@ def test_a_frozen_value_gets_no_gradient(backend):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_same_bits_on_any_thread_count(name):
+def test_same_bits_on_any_thread_count(set_threads, name):
     case = replace(CASES[name], shapes=((16, 9), (5, 4), (1, 3)), queries=200, batch=1)
-    inputs, threads, runs = case.inputs(), torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 3, 7):
-            torch.set_num_threads(count)
-            runs.append(results(ops.deformable_attention, case.shapes, *inputs))
-    finally:
-        torch.set_num_threads(threads)
+    inputs, runs = case.inputs(), []
+    for count in (1, 2, 3, 7):
+        set_threads(count)
+        runs.append(results(ops.deformable_attention, case.shapes, *inputs))
     for run in runs[1:]:
         torch.testing.assert_close(run, runs[0], rtol=0, atol=0)
 

@@ -177,18 +177,15 @@ def test_autocast_keeps_float32_weights_and_gradients():
 
 
 @pytest.mark.parametrize("window", [SAME, HALVE], ids=["submanifold", "strided"])
-def test_same_bits_on_any_number_of_threads(window):
+def test_same_bits_on_any_number_of_threads(set_threads, window):
     grid = (20, 30, 30)
     coords = random_coords(9000, grid=grid)
     values = [torch.randn(shape, requires_grad=True) for shape in [(9000, 16), (24, 3, 3, 3, 16)]]
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 5):
-            torch.set_num_threads(count)
-            out = sparse_conv(*values, map_of(coords, window, grid))
-            results.append((out, *torch.autograd.grad(out, values, out)))
-    finally:
-        torch.set_num_threads(threads)
+    results = []
+    for count in (1, 2, 5):
+        set_threads(count)
+        out = sparse_conv(*values, map_of(coords, window, grid))
+        results.append((out, *torch.autograd.grad(out, values, out)))
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 

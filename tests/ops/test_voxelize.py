@@ -160,17 +160,14 @@ def test_a_crowded_voxel_spread_through_a_long_input_on_a_large_grid(backend):
     assert_same_groups(voxels, ops.voxelize_twin(points, *PAPER, **options))
 
 
-def test_every_level_and_thread_count_gives_the_same_bits(cpu_level):
+def test_every_level_and_thread_count_gives_the_same_bits(cpu_level, set_threads):
     points = cloud(60_000, 5) * torch.tensor([8, 8, 1, 1, 1]) * cloud(60_000, 1, 1, seed=3) ** 4
     options = {"batch_index": samples(60_000, 200) // 100 * 199, "batch_size": 200}  # keys of 34 bits
     options |= {"max_points": 10, "max_voxels": 9000}
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            results.append(ops.voxelize(points, *PAPER, **options))
-    finally:
-        torch.set_num_threads(before)
+    results = []
+    for threads in (1, 3):
+        set_threads(threads)
+        results.append(ops.voxelize(points, *PAPER, **options))
     assert len(results[0].counts) == 18_000
     assert torch.equal(results[0].features, results[1].features)
     for voxels in results:
