@@ -36,6 +36,14 @@ def test_giou_is_the_same_far_from_the_origin():
     np.testing.assert_allclose(generalized_iou(far, far), generalized_iou(boxes, boxes), atol=1e-8)
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, -1e308, 0, -1])
+def test_a_malformed_box_leaves_the_other_pairs_alone(value):
+    boxes = random_boxes(2, 14)
+    expected = generalized_iou(boxes[7:], boxes[7:])
+    np.fill_diagonal(boxes[:7], value)
+    np.testing.assert_array_equal(generalized_iou(boxes, boxes)[7:, 7:], expected)
+
+
 def test_only_survivors_of_the_same_group_suppress():
     boxes = np.array([[x, 0, 0, 4, 2, 2, 0] for x in (0, 2, 4, 0)])
     assert suppress(boxes, np.array([0, 0, 0, 1]), 0.1).tolist() == [True, False, True, True]

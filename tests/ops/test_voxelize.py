@@ -204,15 +204,15 @@ def test_the_padded_form_reads_nothing_back_and_compiles_whole():
         torch.testing.assert_close(compiled(cloud(count)), encode(cloud(count)))
 
 
-@pytest.mark.parametrize("convert", [torch.Tensor.numpy, torch.Tensor.clone], ids=["numpy", "torch"])
-def test_strided_points_and_narrow_batch_indices(backend, convert):
-    points, batch_index = cloud(200, 8), samples(200, 2)
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+def test_strided_points_and_narrow_batch_indices(backend, kind):
+    points, batch_index = cloud(200, 8), samples(200, 2).to(torch.uint8)
     expected = ops.voxelize_twin(points[:, ::2], SIZE, RANGE, batch_index=batch_index, batch_size=2)
-    narrow = convert(batch_index.to(torch.uint8))
-    voxels = ops.voxelize(convert(points)[:, ::2], np.array(SIZE), RANGE, batch_index=narrow, batch_size=2)
+    points, narrow = (x.numpy() if kind == "numpy" else x.to(backend.device) for x in (points, batch_index))
+    voxels = ops.voxelize(points[:, ::2], np.array(SIZE), RANGE, batch_index=narrow, batch_size=2)
     assert type(voxels.features) is type(narrow)
-    np.testing.assert_allclose(voxels.features, expected.features, atol=1e-6)
-    np.testing.assert_array_equal(voxels.coords, expected.coords)
+    np.testing.assert_allclose(voxels.features.tolist(), expected.features, atol=1e-6)
+    assert voxels.coords.tolist() == expected.coords.tolist()
 
 
 def test_cupy_arrays_stay_on_the_gpu():
