@@ -11,7 +11,7 @@ std::vector<int64_t> sorted_keys(const Coord* coords, int count) {
   std::vector<int64_t> keys(count + kLookAhead, INT64_MAX);
   for (int i = 0; i < count; ++i) {
     keys[i] = coords[i].key();
-    SCATR_CHECK(i == 0 || keys[i - 1] < keys[i], "voxels must be distinct and sorted by (batch, y, x, z)");
+    SCATR_CHECK(in_order(coords, i), "coords must be from 0 to 32767, distinct and sorted by (batch, y, x, z)");
   }
   return keys;
 }
@@ -57,8 +57,9 @@ int64_t sparse_outputs_workspace(Array) { return 0; }
 SCATR_EXPORT(sparse_outputs_workspace);
 
 // `inputs` and `outputs` are padded; `counts` [2] gives the rows in use of the first and gets those of the second.
+// A GPU also sets `disordered` [1] if an input is out of order. Here sparse_neighbours refuses that by itself.
 void sparse_outputs(Array inputs, std::vector<int> numbers, std::vector<int> shape, Array words, Array /*workspace*/,
-                    Array counts, Array outputs) {
+                    Array counts, Array /*disordered*/, Array outputs) {
   const Window window(numbers);
   const Occupancy occupancy(words, shape);
   const Coord* coords = coords_of(inputs);

@@ -25,9 +25,12 @@ void sparse_neighbours(Array inputs, Array outputs, std::vector<int> window, Arr
 }
 SCATR_EXPORT(sparse_neighbours);
 
-__global__ void mark_kernel(const Coord* inputs, const int32_t* count, const Window window, const Occupancy occupancy) {
-  for (int64_t i = global_thread_index(), end = *count; i < end; i += gridDim.x * blockDim.x)
+__global__ void mark_kernel(const Coord* inputs, const int32_t* count, const Window window, const Occupancy occupancy,
+                            int32_t* disordered) {
+  for (int64_t i = global_thread_index(), end = *count; i < end; i += gridDim.x * blockDim.x) {
+    if (!in_order(inputs, i)) *disordered = 1;
     occupancy.mark(inputs[i], window, [](uint32_t* word, uint32_t bits) { atomicOr(word, bits); });
+  }
 }
 
 struct CountWord {
@@ -47,12 +50,13 @@ int64_t sparse_outputs_workspace(Array) { return kScanWorkspace; }
 SCATR_EXPORT(sparse_outputs_workspace);
 
 void sparse_outputs(Array inputs, std::vector<int> window, std::vector<int> shape, Array words, Array workspace,
-                    Array counts, Array outputs) {
+                    Array counts, Array disordered, Array outputs) {
   const Occupancy occupancy(words, shape);
   int32_t* count = counts.data<int32_t>({2});
   fill_bytes(occupancy.words, 0, occupancy.word_count * sizeof(uint32_t));
   const int blocks = std::min<int64_t>(ceil_div(inputs.size(0), kThreads), 8 * multiprocessor_count());
-  launch(mark_kernel, blocks, kThreads, 0, coords_of(inputs), count, Window(window), occupancy);
+  launch(mark_kernel, blocks, kThreads, 0, coords_of(inputs), count, Window(window), occupancy,
+         disordered.data<int32_t>({1}));
   exclusive_scan(occupancy.word_count, CountWord{occupancy.words}, ListWord{occupancy, coords_of(outputs)},
                  workspace.data<int32_t>({kScanWorkspace}), count + 1);
 }

@@ -16,6 +16,12 @@ struct alignas(16) Coord {
   SCATR_HOST_DEVICE int64_t key() const { return ((int64_t{batch} * 65536 + y) * 65536 + x) * 65536 + z; }
 };
 
+// Whether a voxel follows the one before it. Past 2^15, or below zero, keys would name other cells.
+SCATR_HOST_DEVICE bool in_order(const Coord* coords, int64_t i) {
+  const Coord at = coords[i];
+  return (at.batch | at.z | at.y | at.x) >> 15 == 0 && (i == 0 || coords[i - 1].key() < at.key());
+}
+
 inline Coord* coords_of(const Array& array) {
   SCATR_CHECK(uintptr_t(array.pointer) % alignof(Coord) == 0, "coords must be aligned to 16 bytes: copy them");
   return reinterpret_cast<Coord*>(array.data<int32_t>({kAny, 4}));

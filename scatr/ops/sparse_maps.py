@@ -77,7 +77,7 @@ def strided_maps(
 ) -> list[NeighbourMap]:
     """The maps of convolutions applied in turn, each with an output wherever its window holds a voxel.
 
-    On a GPU this synchronises once, for the voxel counts of all of them.
+    On a GPU this synchronises once, for the voxel counts of all of them and to check the order of `coords`.
     """
     outputs = _outputs_op(
         coords, batch_size, grid, [number for window in windows for number in window.numbers()]
@@ -136,7 +136,9 @@ def _outputs(coords: Tensor, batch_size: int, grid: Sequence[int], windows: Sequ
     if batch_size > MAX_AXIS:
         raise ScatrError(f"a batch of voxels has at most {MAX_AXIS} samples, not {batch_size}")
     chain = _windows(windows)
-    counts = coords.new_full((len(chain) + 1,), len(coords))
+    totals = coords.new_zeros(len(chain) + 2)  # Whether `coords` is out of order, then each count.
+    disordered, counts = totals[:1], totals[1:]
+    counts.fill_(len(coords))
     workspace = coords.new_empty(_native.call("sparse_outputs_workspace", counts))
     padded = [coords.contiguous()]
     for index, window in enumerate(chain):
@@ -145,9 +147,14 @@ def _outputs(coords: Tensor, batch_size: int, grid: Sequence[int], windows: Sequ
         words = coords.new_empty(math.ceil(cells / 32))
         before, after = padded[-1], coords.new_empty(min(cells, len(padded[-1]) * window.reach()), 4)
         shape, count = (batch_size, *grid), counts[index : index + 2]
-        _native.call("sparse_outputs", before, window.numbers(), shape, words, workspace, count, after)
+        _native.call(
+            "sparse_outputs", before, window.numbers(), shape, words, workspace, count, disordered, after
+        )
         padded.append(after)
-    return [voxels[:count].clone() for voxels, count in zip(padded[1:], counts[1:].tolist(), strict=True)]
+    is_disordered, _, *rows = totals.tolist()
+    if is_disordered:
+        raise ScatrError(f"coords must be from 0 to {MAX_AXIS}, distinct and sorted by (batch, y, x, z)")
+    return [voxels[:count].clone() for voxels, count in zip(padded[1:], rows, strict=True)]
 
 
 def _fake_outputs(

@@ -208,6 +208,17 @@ def test_opcheck():
         torch.library.opcheck(op.default, arguments)
 
 
+@pytest.mark.parametrize(
+    "last",
+    [[0, 0, 0, 0], [1, 2, 3, 4], [-1, -1, -1, -1], [1, 2**16, 3, 4]],
+    ids=["unsorted", "repeated", "spare row", "too large"],
+)
+def test_coords_that_would_give_a_wrong_map_are_refused(backend, last):
+    coords = torch.tensor([[0, 1, 1, 1], [1, 2, 3, 4], last], dtype=torch.int32, device=backend.device)
+    with pytest.raises(ScatrError, match="from 0 to 32767, distinct and sorted"):
+        strided_maps(coords, 2, GRID, [HALVE, HALVE])
+
+
 def test_bad_input_is_refused():
     coords, weight = random_coords(30), torch.randn(4, 3, 3, 3, 5)
     same = submanifold_map(coords)
