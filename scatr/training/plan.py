@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
+from scatr.classes import DETECTION_CLASSES
 from scatr.config import Config, config_text
 from scatr.data import Dataset, Scene, open_dataset
 from scatr.data.settings import ClipSettings
@@ -69,7 +70,9 @@ def make_plan(config: Config, processes: int) -> Plan:
 
 def _choose_classes(config: Config, dataset: Dataset) -> tuple[str, ...]:
     known = dataset.class_names
-    for key, names in (("data.classes", config.data.classes), ("clips.paste", config.clips.paste)):
+    # A shipped recipe pastes nuScenes classes, and must still serve a dataset that has other ones.
+    pasted = [name for name in config.clips.paste if name not in DETECTION_CLASSES]
+    for key, names in (("data.classes", config.data.classes), ("clips.paste", pasted)):
         for name in (name for name in names if name not in known):
             raise ScatrError(f"{key}: the dataset has no {name!r}.{suggestion(name, known)}")
     chosen = tuple(dict.fromkeys(config.data.classes)) or known

@@ -26,6 +26,7 @@ def test_the_papers_recipe_takes_nothing_of_the_small_model_from_the_defaults():
         **{"model.anchors": "learned", "model.distance_bias": False, "tracking.retire_after": 0},
         **{"train.optimizer": "adamw", "train.steps": 0, "train.epochs": 60, "train.follow_ids": True},
         **{"train.second_chance": True, "train.dropout_groups": 2, "tracking.linker": "queries"},
+        **{"loss.velocity": 1, "loss.forgive_half_turn": 0},
         **{"points.intensity": True, "points.max_age": 0.55, "data.classes": (), "tracking.threshold": 0.2},
     }
     assert {key: values[key] for key in expected} == expected

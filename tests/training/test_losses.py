@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from scatr.training.batch import collate
-from scatr.training.losses import heatmap_loss, heatmap_targets
+from scatr.training.losses import heatmap_loss
 from scatr.training.optimizer import ScheduledOptimizer
 from tests.training.tiny import CLASSES, build, frame, tiny_config
 
@@ -26,17 +26,19 @@ def cost(scores, box, class_index, truth):
     return 2 * (focal(scores[class_index], True) - focal(scores[class_index], False)) + 0.25 * distance
 
 
-def box_losses(box, quality, name, truth):
+def box_losses(box, quality, name, truth, forgiven):
+    def distance(target):
+        weights = [2, 2, 2, 1, 1, 1, *[name != "traffic_cone"] * 2, 1, 1]
+        return sum(w * abs(a - b) for w, a, b in zip(weights, box, target, strict=True) if not isnan(b))
+
     facing = cos(np.arctan2(*box[6:8]) - np.arctan2(*truth[6:8])) > cos(pi / 2)
-    if name == "barrier" and not facing:
-        truth, facing = truth * np.array([1] * 6 + [-1, -1, 1, 1]), True
-    weights = [2, 2, 2, 1, 1, 1, *[name != "traffic_cone"] * 2, 1, 1]
-    errors = [w * abs(a - b) for w, a, b in zip(weights, box, truth, strict=True) if not isnan(b)]
-    centreness = exp(-dist(box[:3], truth[:3]))
-    return 0.25 * sum(errors), cross_entropy(quality[0], centreness) + cross_entropy(quality[1], facing)
+    share = 0 if facing else 1 if name == "barrier" else forgiven
+    error = (1 - share) * distance(truth) + share * distance(truth * np.array([1] * 6 + [-1, -1, 1, 1]))
+    centreness, yawness = exp(-dist(box[:3], truth[:3])), facing or name == "barrier"
+    return 0.25 * error, cross_entropy(quality[0], centreness) + cross_entropy(quality[1], yawness)
 
 
-def plain_losses(scores, boxes, quality, classes, truths):
+def plain_losses(scores, boxes, quality, classes, truths, forgiven):
     """Of one set of queries, not yet divided by the number matched."""
     pairs = list(zip(classes, truths, strict=True))
     costs = [[cost(*query, *pair) for query in zip(scores, boxes, strict=True)] for pair in pairs]
@@ -44,14 +46,19 @@ def plain_losses(scores, boxes, quality, classes, truths):
     for row, query in zip(*linear_sum_assignment(costs), strict=True):
         targets[query, classes[row]] = True
         if scores[query].max() > 0.05:
-            totals[1:] += box_losses(boxes[query], quality[query], CLASSES[classes[row]], truths[row])
+            totals[1:] += box_losses(
+                boxes[query], quality[query], CLASSES[classes[row]], truths[row], forgiven
+            )
     totals[0] = 2 * sum(map(focal, scores.flat, targets.flat))
     return totals
 
 
-def test_the_losses_equal_the_plain_formulas():
-    weights = ("loss.classes=2", "loss.boxes=0.25", "loss.min_box_confidence=0.05")
-    model, objective = build(*weights, "model.anchors=learned", "train.batch_size=2")
+@pytest.mark.parametrize("forgiven", [0.0, 0.8])
+def test_the_losses_equal_the_plain_formulas(forgiven):
+    weights = ("loss.classes=2", "loss.boxes=0.25", "loss.velocity=1", "loss.min_box_confidence=0.05")
+    model, objective = build(
+        *weights, f"loss.forgive_half_turn={forgiven}", "model.anchors=learned", "train.batch_size=2"
+    )
     samples = [frame(7, starts_clip=True), frame(4, seed=1, starts_clip=True)]
     samples[0].velocities[1] = np.nan
     batch, tracks = collate(samples), objective.no_tracks(model)
@@ -70,23 +77,29 @@ def test_the_losses_equal_the_plain_formulas():
         queries = (
             values.numpy() for values in (logits[index].sigmoid(), boxes[index], quality[index].sigmoid())
         )
-        expected += plain_losses(*queries, sample.classes, np.hstack([*states, sample.velocities]))
+        expected += plain_losses(*queries, sample.classes, np.hstack([*states, sample.velocities]), forgiven)
     matched = (7 + 4) * 3  # in each layer
     assert [losses[name].item() for name in ("class", "box", "quality")] == pytest.approx(
         expected / matched, rel=1e-4
     )
 
 
-def test_the_heatmap_peaks_at_each_centre_and_its_loss_is_cornernets():
-    sample, point_range = frame(5), (-30, -20, -3, 30, 20, 3)
-    objects, logits = collate([sample]).objects, torch.randn(1, 20, 30, 3)
-    targets = heatmap_targets(objects, logits.shape, point_range)
-    cells = (sample.boxes[:, :2] - point_range[:2]) // 2
-    peaks = [[0, y, x, index] for (x, y), index in zip(cells, sample.classes, strict=True)]
-    assert (targets == 1).nonzero().tolist() == sorted(peaks)
+def test_the_heatmap_loss_is_cornernets_over_all_cells():
+    torch.manual_seed(0)
+    sample, point_range, cell = frame(5), (-30, -20, -3, 30, 20, 3), 0.5
+    logits = 1.5 * torch.randn(80, 120, 3) - 7  # mostly background, as in training
+    rows, columns = torch.meshgrid(torch.arange(80), torch.arange(120), indexing="ij")
+    targets = torch.zeros_like(logits)
+    for box, index in zip(sample.boxes.tolist(), sample.classes, strict=True):
+        x, y = (box[0] + 30) // cell, (box[1] + 20) // cell
+        sigma = max((box[3] * box[4]) ** 0.5 / 3 / cell, 0.6)
+        heat = (-((columns - x) ** 2 + (rows - y) ** 2) / (2 * sigma**2)).exp()
+        targets[..., index] = targets[..., index].maximum(heat)
+    logits += 8 * targets
     p = logits.sigmoid()
     terms = torch.where(targets == 1, (1 - p) ** 2 * p.log(), (1 - targets) ** 4 * p**2 * (1 - p).log())
-    torch.testing.assert_close(heatmap_loss(logits, objects, point_range), -terms.sum() / 5)
+    found = heatmap_loss(logits[None], collate([sample]).objects, point_range)
+    assert found.item() == pytest.approx(-terms.sum().item() / 5, rel=1e-2)  # it skips the faintest cells
 
 
 def test_the_schedule_is_torchs_one_cycle():

@@ -102,6 +102,14 @@ def test_a_recipe_of_fewer_classes_pastes_those_and_scores_as_evaluate_does(data
     assert json.loads((tmp_path / METRICS_FILE).read_bytes())["fn"] == scores["fn"]
 
 
+def test_a_recipe_that_pastes_nuscenes_classes_serves_a_dataset_of_other_classes(data, monkeypatch):
+    dataset = open_dataset(data)
+    monkeypatch.setattr(dataset, "class_names", ("car", "forklift"))
+    monkeypatch.setattr("scatr.training.plan.open_dataset", lambda root: dataset)
+    config = tiny_config(f"data.root={data}", "clips.paste={bus=1, car=2, forklift=3}")
+    assert make_plan(config, 1).clips.paste == {"car": 2, "forklift": 3}
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
