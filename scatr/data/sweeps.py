@@ -21,10 +21,6 @@ log = logging.getLogger(__name__)
 # spins against the trainer's threads.
 _BLOCK = 8192
 
-# glibc hands freed memory back to the kernel until it has seen a larger block freed (32 MB at most).
-# Show it one, never touched, or faulting the same pages in again takes most of every frame's time.
-np.empty(30 << 20, np.uint8)
-
 
 class Sweep(NamedTuple):
     """One turn of the sensor, in memory."""
