@@ -88,7 +88,7 @@ def test_one_worker(race, recorded, recipe):
     race.run(
         "data: ten-sweep frames",
         f"{recipe}; memory {growth:+.1f} MB",
-        lambda: [len(stream.sample(next(steps), 0).points) for _ in range(frames)],
+        lambda: [len(stream.sample(next(steps), 0).seen) for _ in range(frames)],
         peers=[],
         check=None,
         items=frames,

@@ -98,7 +98,7 @@ def test_training_step(race, size):
     config = recipe(race, size, f"train.batch_size={frames}")
     points = config.points.sweeps * race.pick(SWEEP_POINTS, quick=500)
     samples = [
-        dataclasses.replace(frame(OBJECTS, seed=seed), points=point_cloud(points, seed))
+        dataclasses.replace(frame(OBJECTS, seed=seed), seen=point_cloud(points, seed))
         for seed in range(frames)
     ]
     batches = [collate([dataclasses.replace(s, starts_clip=new) for s in samples]) for new in (True, False)]

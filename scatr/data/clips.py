@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from scatr.data.images import Framing
+from scatr.data.inputs import frame_input
 from scatr.data.paste import PastedTracks, Paster
 from scatr.data.sample import Sample
 from scatr.data.scene import Labels, Scene
-from scatr.data.settings import ClipSettings, PointFormat
-from scatr.data.sweeps import frame_points
+from scatr.data.settings import ClipSettings, ImageFormat, InputFormat
 from scatr.errors import ScatrError, some_of, suggestion
 from scatr.geometry import boxes_to_sensor, relative_pose
 
 __all__ = ["Clip", "ClipSettings", "ClipStream"]
 
-_EPOCH, _CLIP, _SHUFFLE = range(3)  # independent random streams
+_EPOCH, _CLIP, _SHUFFLE, _FRAMING = range(4)  # independent random streams
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Clip:
     augmented_from_lidar: np.ndarray  # float64 [4, 4]
     classes: np.ndarray  # int64 [M]: the model's class for each of the scene's boxes, or -1 to leave it out
     pasted: PastedTracks | None
+    framing: Framing
 
     def world_from_augmented(self, frame: int) -> np.ndarray:
         return self.scene.world_from_lidar(frame) @ np.linalg.inv(self.augmented_from_lidar)
@@ -45,7 +47,7 @@ class ClipStream:
         self,
         scenes: Sequence[Scene],
         class_names: Sequence[str],
-        point_format: PointFormat,
+        input_format: InputFormat,
         clips: ClipSettings,
         point_range: Sequence[float],
         seed: int,
@@ -60,7 +62,7 @@ class ClipStream:
             raise ScatrError(f"paste: {name!r} is not a class of the model.{suggestion(name, class_names)}")
         self.scenes = list(scenes)
         self.class_names = tuple(class_names)
-        self.point_format = point_format
+        self.input_format = input_format
         self.clips = clips
         self.point_range = tuple(point_range)
         self.seed = seed
@@ -70,22 +72,25 @@ class ClipStream:
         self._latest: dict[int, Clip] = {}  # by slot; it saves work and changes no result
         self._paster = None
         if any(clips.paste.values()) and clips.paste_until > 0:
-            self._paster = Paster(self.scenes, self.class_names, point_format, clips.paste)
+            if isinstance(input_format, ImageFormat):
+                raise ScatrError("paste: tracks can be pasted into points, not into images; leave it empty")
+            self._paster = Paster(self.scenes, self.class_names, input_format, clips.paste)
 
     def sample(self, step: int, slot: int) -> Sample:
         clip = self.clip(step, slot)
         scene, frame = clip.scene, clip.frames[step - clip.steps.start]
         world_from_sensor = clip.world_from_augmented(frame)
-        points = frame_points(scene, frame, self.point_format, clip.augmented_from_lidar)
+        seen = frame_input(scene, frame, self.input_format, clip.augmented_from_lidar, clip.framing)
         labels = scene.require_labels()
         rows = labels.rows(frame)
         boxes, velocities = boxes_to_sensor(world_from_sensor, labels.boxes[rows], labels.velocities[rows])
         objects = [boxes, velocities, clip.classes[rows], labels.ids[rows].astype(np.int64)]
-        if clip.pasted is not None:
-            points, added = clip.pasted.paste(points, frame, world_from_sensor)
-            objects = [np.concatenate(pair) for pair in zip(objects, added, strict=True)]
-        if self.clips.shuffle_points:
-            points = points.take(self._random(_SHUFFLE, step, slot).permutation(len(points)), axis=0)
+        if isinstance(seen, np.ndarray):
+            if clip.pasted is not None:
+                seen, added = clip.pasted.paste(seen, frame, world_from_sensor)
+                objects = [np.concatenate(pair) for pair in zip(objects, added, strict=True)]
+            if self.clips.shuffle_points:
+                seen = seen.take(self._random(_SHUFFLE, step, slot).permutation(len(seen)), axis=0)
 
         boxes, velocities, classes, ids = objects
         in_range = (boxes[:, :2] >= self.point_range[:2]) & (boxes[:, :2] < self.point_range[3:5])
@@ -96,7 +101,7 @@ class ClipStream:
             current_from_previous = relative_pose(world_from_sensor, clip.world_from_augmented(previous))
             elapsed = int(scene.times_us[frame] - scene.times_us[previous]) / 1e6
         return Sample(
-            points=points,
+            seen=seen,
             boxes=boxes[kept].astype(np.float32),
             velocities=velocities[kept].astype(np.float32),
             classes=classes[kept],
@@ -126,9 +131,9 @@ class ClipStream:
             pasted = self._paster.draw(position, frames, random)
         labels = scene.require_labels()
         classes = np.where(_in_lifetime(labels), scene.classes_among(self.class_names), -1)
-        return Clip(
-            scene, steps, frames[::-1] if backwards else frames, augmented_from_lidar, classes, pasted
-        )
+        framing = _draw_framing(self.clips, self._random(_FRAMING, steps.start, slot))
+        played = frames[::-1] if backwards else frames
+        return Clip(scene, steps, played, augmented_from_lidar, classes, pasted, framing)
 
     def _locate(self, step: int, slot: int) -> tuple[int, range, range]:
         """The scene, frames and steps of a slot's clip."""
@@ -162,6 +167,10 @@ def _draw_augmentation(clips: ClipSettings, random: np.random.Generator) -> np.n
     matrix[:3, :3] *= random.uniform(*clips.scale)
     matrix[:3, 3] = random.normal(0, clips.shift, 3)
     return matrix
+
+
+def _draw_framing(clips: ClipSettings, random: np.random.Generator) -> Framing:
+    return Framing(random.uniform(*clips.image_zoom), random.random(), random.random() < clips.image_flip)
 
 
 def _in_lifetime(labels: Labels) -> np.ndarray:

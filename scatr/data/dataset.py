@@ -49,7 +49,12 @@ class Dataset(ABC):
         return list(dict.fromkeys(names))
 
     def select(
-        self, split: str | None, *, need_points: bool = False, need_labels: bool = False
+        self,
+        split: str | None,
+        *,
+        need_points: bool = False,
+        need_images: bool = False,
+        need_labels: bool = False,
     ) -> list[Scene]:
         """The scenes of `split` (None: of the whole folder) that have what is needed; at least one."""
         scenes = self._candidates(split, need_labels)
@@ -59,6 +64,9 @@ class Dataset(ABC):
             scenes = [scene.labelled_part() for scene in scenes]
         if need_points:
             scenes = _having("point files", [has_point_files(scene) for scene in scenes], scenes, where)
+        if need_images:
+            scenes = _having("cameras", [scene.cameras is not None for scene in scenes], scenes, where)
+            scenes = _having("image files", [has_image_files(scene) for scene in scenes], scenes, where)
         if split is None:
             names = some_of(scene.name for scene in scenes)
             log.info("No split given: using %d scene(s) of %s: %s", len(scenes), self.root, names)
@@ -89,3 +97,8 @@ def _having(what: str, has: list[bool], scenes: list[Scene], where: str) -> list
 
 def has_point_files(scene: Scene) -> bool:
     return any((scene.sweeps.root / scene.sweeps.files[sweep]).exists() for sweep in scene.frame_sweeps)
+
+
+def has_image_files(scene: Scene) -> bool:
+    cameras = scene.cameras
+    return cameras is not None and any((cameras.root / file).exists() for file in cameras.files)

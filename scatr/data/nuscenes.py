@@ -12,13 +12,13 @@ import numpy as np
 from scatr.classes import DETECTION_CLASSES, TRACKING_CLASSES
 from scatr.data.cache import Arrays, cache_file, cached_arrays, digest
 from scatr.data.dataset import Dataset, read_splits
-from scatr.data.nuscenes_tables import TABLES, build_index, has_annotations, read_scene_names
-from scatr.data.scene import BicycleRacks, Labels, Scene, Sweeps
+from scatr.data.nuscenes_tables import CAMERAS, TABLES, build_index, has_annotations, read_scene_names
+from scatr.data.scene import BicycleRacks, Cameras, Labels, Scene, Sweeps
 from scatr.errors import ScatrError, some_of, suggestion
 
 log = logging.getLogger(__name__)
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 POINT_BYTES = 20  # float32 x, y, z, intensity, ring
 
 # How the name of a version folder must end to serve each built-in split.
@@ -175,9 +175,24 @@ class _Version:
                 world_from_rack=index["rack_poses"][racks],
                 sizes=index["rack_sizes"][racks],
             ),
+            cameras=self._cameras(frames),
         )
         object.__setattr__(scene, "version", self)
         return scene
+
+    def _cameras(self, frames: slice) -> Cameras | None:
+        index = self.index
+        if not index["frame_has_images"][frames].all():
+            return None
+        files = index["image_files"][frames]
+        return Cameras(
+            root=self.folder.parent,
+            names=tuple(CAMERAS[camera] for camera in index["cameras"]),
+            files=_Strings(files.reshape(-1, files.shape[-1])),
+            sizes=index["image_sizes"][frames],
+            intrinsics=index["image_intrinsics"][frames],
+            world_from_camera=index["image_poses"][frames],
+        )
 
     def _labels(self, frames: slice) -> Labels:
         offsets = self.index["frame_boxes"][frames.start : frames.stop + 1]

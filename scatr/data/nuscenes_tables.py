@@ -4,7 +4,7 @@ Arrays are named `<thing>_<field>` and sorted by scene. `scene_<things>` and `fr
 scene s owns the frames `scene_frames[s]:scene_frames[s + 1]`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -28,6 +28,7 @@ TABLES = (
     "instance",
     "sample_annotation",
 )
+CAMERAS = ("CAM_FRONT", "CAM_FRONT_RIGHT", "CAM_FRONT_LEFT", "CAM_BACK", "CAM_BACK_LEFT", "CAM_BACK_RIGHT")
 
 _IGNORED, _RACK = -1, -2  # in place of a class
 _MAX_VELOCITY_SPAN_S = 1.5  # for each neighbouring annotation
@@ -60,15 +61,18 @@ class _Posed(_Row):
 
 class _Calibration(_Posed):
     sensor_token: str
+    camera_intrinsic: Any = None  # unchecked, since a LiDAR user's tables may hold anything
 
 
-class _Recording(_Row):
+class _Recording(msgspec.Struct, gc=False):
     sample_token: str
     ego_pose_token: str
     calibrated_sensor_token: str
     filename: str
     timestamp: _Time
     is_key_frame: bool
+    height: float | None = None
+    width: float | None = None
 
 
 class _Instance(_Row):
@@ -86,7 +90,7 @@ class _Annotation(_Posed):
     next: str
 
 
-Row = TypeVar("Row", bound=_Row)
+Row = TypeVar("Row", bound=msgspec.Struct)
 
 
 def read_scene_names(folder: Path) -> list[str]:
@@ -120,16 +124,54 @@ def build_index(folder: Path) -> Arrays:
         "scene_frames": _offsets(scene_of_frame, len(scenes)),
         "frame_tokens": _text([sample.token for sample in samples]),
         "frame_times_us": times_us,
-        **_sweep_arrays(folder, samples, scene_of_frame, len(scenes)),
+        **_sensor_arrays(folder, samples, scene_of_frame, len(scenes)),
         **_box_arrays(folder, samples, scene_of_frame, len(scenes)),
     }
 
 
-def _sweep_arrays(folder: Path, samples: list[_Sample], scene_of_frame: np.ndarray, scenes: int) -> Arrays:
-    lidars = {row.token for row in _read(folder, "sensor", _Sensor) if row.channel == "LIDAR_TOP"}
-    mounts = [row for row in _read(folder, "calibrated_sensor", _Calibration) if row.sensor_token in lidars]
-    wanted = {mount.token for mount in mounts}
-    rows = [row for row in _read(folder, "sample_data", _Recording) if row.calibrated_sensor_token in wanted]
+def _sensor_arrays(folder: Path, samples: list[_Sample], scene_of_frame: np.ndarray, scenes: int) -> Arrays:
+    """The LiDAR's sweeps and the cameras' keyframes, in one pass over each of the two long tables."""
+    channels = {row.token: row.channel for row in _read(folder, "sensor", _Sensor)}
+    mounts = list(_read(folder, "calibrated_sensor", _Calibration))
+    lidars = {row.token: row for row in mounts if channels.get(row.sensor_token) == "LIDAR_TOP"}
+    cameras = {
+        row.token: row for row in mounts if channels.get(row.sensor_token) in CAMERAS and _is_lens(row)
+    }
+    frame_of = {sample.token: frame for frame, sample in enumerate(samples)}
+    sweeps: list[_Recording] = []
+    images: list[_Recording] = []
+    for row in _read(folder, "sample_data", _Recording):
+        if row.calibrated_sensor_token in lidars:
+            sweeps.append(row)
+        elif row.is_key_frame and row.calibrated_sensor_token in cameras and row.sample_token in frame_of:
+            # A fifth of a million rows then share these strings.
+            row.sample_token = samples[frame_of[row.sample_token]].token
+            row.calibrated_sensor_token = cameras[row.calibrated_sensor_token].token
+            images.append(row)
+    wanted = {row.ego_pose_token for row in sweeps + images}
+    egos = {row.token: row for row in _read(folder, "ego_pose", _Posed) if row.token in wanted}
+    return {
+        **_sweep_arrays(folder, samples, scene_of_frame, scenes, sweeps, lidars, egos),
+        **_image_arrays(folder, samples, channels, images, cameras, egos),
+    }
+
+
+def _is_lens(mount: _Calibration) -> bool:
+    try:
+        return np.array(mount.camera_intrinsic, float).shape == (3, 3) and any(mount.rotation)
+    except (TypeError, ValueError):
+        return False
+
+
+def _sweep_arrays(
+    folder: Path,
+    samples: list[_Sample],
+    scene_of_frame: np.ndarray,
+    scenes: int,
+    rows: list[_Recording],
+    mounts: Mapping[str, _Calibration],
+    egos: Mapping[str, _Posed],
+) -> Arrays:
     frames = _find(folder, "sample", samples, (row.sample_token for row in rows))
     times_us = _column(rows, "timestamp", np.int64)
     order = np.lexsort((times_us, scene_of_frame[frames]))
@@ -142,12 +184,7 @@ def _sweep_arrays(folder: Path, samples: list[_Sample], scene_of_frame: np.ndarr
         token = samples[frame].token
         raise ScatrError(f"{folder / 'sample_data.json'}: sample {token} has no LIDAR_TOP keyframe")
 
-    wanted = {row.ego_pose_token for row in rows}
-    egos = [row for row in _read(folder, "ego_pose", _Posed) if row.token in wanted]
-    ego = _find(folder, "ego_pose", egos, (row.ego_pose_token for row in rows))
-    mount = _find(folder, "calibrated_sensor", mounts, (row.calibrated_sensor_token for row in rows))
-    world_from_ego = make_pose(*_placements(folder, "ego_pose", egos))[ego]
-    ego_from_lidar = make_pose(*_placements(folder, "calibrated_sensor", mounts))[mount]
+    world_from_ego, ego_from_lidar, _ = _poses(folder, rows, list(mounts.values()), egos)
     scene_sweeps = _offsets(scene_of_frame[frames], scenes)
     return {
         "scene_sweeps": scene_sweeps,
@@ -157,6 +194,45 @@ def _sweep_arrays(folder: Path, samples: list[_Sample], scene_of_frame: np.ndarr
         "sweep_times_us": times_us,
         "sweep_poses": world_from_ego @ ego_from_lidar,
     }
+
+
+def _image_arrays(
+    folder: Path,
+    samples: list[_Sample],
+    channels: Mapping[str, str],
+    rows: list[_Recording],
+    mounts: Mapping[str, _Calibration],
+    egos: Mapping[str, _Posed],
+) -> Arrays:
+    """[F, C, ...] for the C cameras that have a keyframe. A gap is no error: LiDAR users need none."""
+    rows, lenses = [row for row in rows if row.ego_pose_token in egos], list(mounts.values())
+    world_from_ego, ego_from_camera, lens = _poses(folder, rows, lenses, egos)
+    numbers = np.array([CAMERAS.index(channels[row.sensor_token]) for row in lenses], np.int64)
+    cameras, columns = np.unique(numbers[lens], return_inverse=True)
+    grid = np.full((len(samples), len(cameras)), -1)
+    grid[_find(folder, "sample", samples, (row.sample_token for row in rows)), columns] = np.arange(len(rows))
+    sizes = np.nan_to_num(np.column_stack([_column(rows, side, float) for side in ("height", "width")]))
+    return {
+        "cameras": cameras,
+        "frame_has_images": ((grid >= 0).all(axis=1) & bool(rows)).view(np.uint8),
+        "image_files": _text([row.filename for row in rows])[grid],
+        "image_sizes": sizes.clip(0, 2**30).astype(np.int32)[grid],
+        "image_intrinsics": _column(lenses, "camera_intrinsic", float).reshape(-1, 3, 3)[lens[grid]],
+        "image_poses": (world_from_ego @ ego_from_camera)[grid],
+    }
+
+
+def _poses(
+    folder: Path, rows: list[_Recording], mounts: list[_Calibration], egos: Mapping[str, _Posed]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's `world_from_ego` and `ego_from_sensor` [N, 4, 4], and its position among `mounts`."""
+    try:
+        placed = [egos[row.ego_pose_token] for row in rows]
+    except KeyError as error:
+        raise _dangling(folder, "ego_pose", error) from error
+    mount = _find(folder, "calibrated_sensor", mounts, (row.calibrated_sensor_token for row in rows))
+    ego_from_sensor = make_pose(*_placements(folder, "calibrated_sensor", mounts))[mount]
+    return make_pose(*_placements(folder, "ego_pose", placed)), ego_from_sensor, mount
 
 
 def _box_arrays(folder: Path, samples: list[_Sample], scene_of_frame: np.ndarray, scenes: int) -> Arrays:
@@ -217,7 +293,7 @@ def _velocities(folder: Path, rows: list[_Annotation], centres: np.ndarray, time
 
 
 def _read(folder: Path, table: str, row_type: type[Row]) -> Iterator[Row]:
-    """Rows are decoded one by one, so that those of the cameras and radars never pile up."""
+    """Rows are decoded one by one, so that those of other sensors never pile up."""
     path = folder / f"{table}.json"
     try:
         rows = msgspec.json.decode(path.read_bytes(), type=list[msgspec.Raw])
@@ -234,7 +310,11 @@ def _find(folder: Path, table: str, rows: Sequence[_Row], tokens: Iterable[str])
     try:
         return np.fromiter(map(position.__getitem__, tokens), np.int64)
     except KeyError as error:
-        raise ScatrError(f"{folder / table}.json has no row {error}, which the tables refer to") from error
+        raise _dangling(folder, table, error) from error
+
+
+def _dangling(folder: Path, table: str, token: KeyError) -> ScatrError:
+    return ScatrError(f"{folder / table}.json has no row {token}, which the tables refer to")
 
 
 def _placements(folder: Path, table: str, rows: Sequence[_Posed]) -> tuple[np.ndarray, np.ndarray]:
@@ -245,7 +325,7 @@ def _placements(folder: Path, table: str, rows: Sequence[_Posed]) -> tuple[np.nd
     return _column(rows, "translation", float).reshape(-1, 3), rotations
 
 
-def _column(rows: Sequence[_Row], field: str, dtype: Any) -> np.ndarray:
+def _column(rows: Sequence[msgspec.Struct], field: str, dtype: Any) -> np.ndarray:
     return np.array([getattr(row, field) for row in rows], dtype)
 
 

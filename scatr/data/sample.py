@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from scatr.data.images import Views
+
 
 @dataclass(frozen=True)
 class Sample:
     """Everything is in the current, augmented sensor frame."""
 
-    points: np.ndarray  # float32 [N, 5]: x, y, z, intensity in 0..255, age in seconds
+    seen: np.ndarray | Views  # points are float32 [N, 5]: x, y, z, intensity in 0..255, age in seconds
     boxes: np.ndarray  # float32 [M, 7], as in `scatr.geometry`
     velocities: np.ndarray  # float32 [M, 2], forwards in time even in a reversed clip; NaN where unknown
     classes: np.ndarray  # int64 [M], into the model's classes

@@ -1,4 +1,4 @@
-"""A recording and its labels, whatever format they were read from. Plain numpy; no point is loaded."""
+"""A recording and its labels, whatever format they were read from. Plain numpy; no file is loaded."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +22,26 @@ class Sweeps:
 
     def read(self, sweep: int) -> np.ndarray:
         return self.read_file(self.root / self.files[sweep])
+
+
+@dataclass(frozen=True)
+class Cameras:
+    """An image from each of C cameras for each of a scene's F frames."""
+
+    root: Path
+    names: tuple[str, ...]  # [C]
+    files: Sequence[str]  # [F * C], frame by frame, relative to `root`
+    sizes: np.ndarray  # int [F, C, 2]: the height and width that `intrinsics` are for; 0 where unknown
+    intrinsics: np.ndarray  # float64 [F, C, 3, 3]; the first pixel's centre is (0, 0)
+    world_from_camera: np.ndarray  # float64 [F, C, 4, 4], at each exposure; x is right, y down and z ahead
+
+    def path(self, frame: int, camera: int) -> Path:
+        return self.root / self.files[frame * len(self.names) + camera]
+
+    def at(self, frames: np.ndarray) -> "Cameras":
+        files = np.reshape(list(self.files), (-1, len(self.names)))[frames].ravel().tolist()
+        arrays = (self.sizes[frames], self.intrinsics[frames], self.world_from_camera[frames])
+        return Cameras(self.root, self.names, files, *arrays)
 
 
 @dataclass(frozen=True)
@@ -69,6 +89,7 @@ class Scene:
     labels: Labels | None  # None for an unlabelled recording
     racks: BicycleRacks | None = None
     is_labelled: np.ndarray | None = None  # bool [F], for a source that may label only some frames
+    cameras: Cameras | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -80,6 +101,11 @@ class Scene:
         if self.labels is None:
             raise ScatrError(f"{self.name} has no labels")
         return self.labels
+
+    def require_cameras(self) -> Cameras:
+        if self.cameras is None:
+            raise ScatrError(f"{self.name} has no cameras")
+        return self.cameras
 
     def labelled_part(self) -> "Scene":
         """The frames to score and to train on. In the others, no box does not mean no object."""
@@ -94,6 +120,7 @@ class Scene:
             frame_sweeps=self.frame_sweeps[frames],
             labels=replace(self.labels, offsets=self.labels.offsets[np.append(frames, -1)]),
             is_labelled=None,
+            cameras=self.cameras and self.cameras.at(frames),
         )
 
     def classes_among(self, class_names: Sequence[str]) -> np.ndarray:

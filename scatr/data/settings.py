@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Metres = Annotated[float, Meta(ge=0, le=100)]
 _Factor = Annotated[float, Meta(gt=0, le=10)]
+_Pixels = Annotated[int, Meta(ge=16, le=4096)]
 
 
 class PointFormat(Struct, frozen=True, forbid_unknown_fields=True):
@@ -21,6 +22,16 @@ class PointFormat(Struct, frozen=True, forbid_unknown_fields=True):
     near: _Metres = 1.0
     # False zeroes the intensity column.
     intensity: bool = True
+
+
+class ImageFormat(Struct, frozen=True, forbid_unknown_fields=True):
+    """How images become a frame's views. A model must track with the format that it was trained on."""
+
+    # Height and width. An image is resized to this width, and its bottom rows are kept.
+    size: tuple[_Pixels, _Pixels] = (256, 704)
+
+
+InputFormat = PointFormat | ImageFormat
 
 
 class ClipSettings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -44,7 +55,12 @@ class ClipSettings(Struct, frozen=True, forbid_unknown_fields=True):
     paste: dict[str, Annotated[int, Meta(ge=0, le=100)]] = field(default_factory=dict)
     # The share of the training steps after which nothing is pasted.
     paste_until: _Share = 0.75
+    # The least and the greatest factor on the width that images are resized to, before a random crop.
+    image_zoom: tuple[_Factor, _Factor] = (1.0, 1.0)
+    # The chance of swapping left and right in the images.
+    image_flip: _Share = 0.0
 
     def __post_init__(self) -> None:
-        if self.scale[0] > self.scale[1]:
-            raise ValueError(f"scale is [least, greatest], not {list(self.scale)}")
+        for name, (least, greatest) in (("scale", self.scale), ("image_zoom", self.image_zoom)):
+            if least > greatest:
+                raise ValueError(f"{name} is [least, greatest], not {[least, greatest]}")

@@ -9,7 +9,7 @@ import re
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import numpy as np
@@ -20,7 +20,7 @@ from scatr.errors import ScatrError, suggestion
 from scatr.files import atomic_path
 from scatr.geometry import quaternion_from_yaw, yaw_from_quaternion
 from scatr.metrics.boxes import Boxes
-from scatr.metrics.submission import Kind, Submission, kept_ids, name_frames, numbered
+from scatr.metrics.submission import Kind, Sensor, Submission, kept_ids, name_frames, numbered
 from scatr.metrics.table import is_table, read_table, write_table
 
 log = logging.getLogger(__name__)
@@ -88,14 +88,19 @@ def read_submission(path: Path | str) -> Submission:
     return submission
 
 
-def write_submission(path: Path | str, submission: Submission) -> None:
-    """As JSON or, if the name ends in .csv, as a table."""
+def write_submission(path: Path | str, submission: Submission, sensor: Sensor | None = None) -> None:
+    """As JSON or, if the name ends in .csv, as a table. `sensor` goes into `meta`; None keeps that."""
+    meta = dict(submission.meta)
+    if sensor is not None:
+        if sensor not in get_args(Sensor):
+            raise ScatrError(f"sensor must be 'lidar' or 'camera', not {sensor!r}")
+        meta |= {f"use_{name}": name == sensor for name in get_args(Sensor)}
     if is_table(path):
         write_table(Path(path), submission)
         return
     encode = msgspec.json.Encoder().encode
     with atomic_path(Path(path)) as partial, partial.open("wb") as file:
-        file.write(b'{"meta":%b,"results":{' % encode(dict(submission.meta)))
+        file.write(b'{"meta":%b,"results":{' % encode(meta))
         for frame, token in enumerate(submission.tokens):
             file.write(
                 b"%b\n%b:%b" % (b"," * (frame > 0), encode(token), encode(_records(submission, token)))

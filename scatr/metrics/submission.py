@@ -14,6 +14,7 @@ from scatr.metrics.boxes import Boxes
 from scatr.tracks import Tracks
 
 Kind = Literal["tracking", "detection"]
+Sensor = Literal["lidar", "camera"]
 
 MAX_BOXES_PER_FRAME = 500
 LIDAR_ONLY = {

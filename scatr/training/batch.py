@@ -57,8 +57,8 @@ def pad_objects(samples: Sequence[Sample]) -> Objects:
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
-    owners = np.repeat(np.arange(len(samples), dtype=np.int32), [len(sample.points) for sample in samples])
-    points = np.concatenate([sample.points for sample in samples])
+    owners = np.repeat(np.arange(len(samples), dtype=np.int32), [len(sample.seen) for sample in samples])
+    points = np.concatenate([sample.seen for sample in samples])
     motion = Motion(
         torch.from_numpy(np.stack([sample.current_from_previous for sample in samples])),
         torch.tensor([sample.elapsed for sample in samples], dtype=torch.float32),

@@ -7,11 +7,13 @@ import msgspec
 import numpy as np
 
 from scatr.classes import ATTRIBUTES, CLASS_OF_CATEGORY
+from scatr.data.nuscenes_tables import CAMERAS
 from scatr.geometry import make_pose, quaternion_from_yaw, relative_pose, transform_points
 
 CATEGORIES = ["static_object.bicycle_rack", "animal", *CLASS_OF_CATEGORY]
-CHANNELS = ["LIDAR_TOP", *(f"CAM_{i}" for i in range(6)), *(f"RADAR_{i}" for i in range(5))]
+CHANNELS = ["LIDAR_TOP", *CAMERAS, *(f"RADAR_{i}" for i in range(5))]
 MOUNT = {"translation": [0.94, 0.0, 1.84], "rotation": [0.7078, -0.0065, 0.0106, -0.7063]}
+LENS = {"camera_intrinsic": [[1260.0, 0, 810], [0, 1260, 490], [0, 0, 1]]}
 STREAMED = ("scene", "sample", "sample_data", "ego_pose", "instance", "sample_annotation")
 SWEEPS_PER_FRAME = 10
 
@@ -39,7 +41,10 @@ def write_nuscenes(root, names, version="v1.0-mini", **options):
         "category": [{"token": token(name), "name": name} for name in CATEGORIES],
         "attribute": [{"token": token(name), "name": name} for name in ATTRIBUTES],
         "sensor": [{"token": key, "channel": name, "modality": kind} for key, name, kind in sensors],
-        "calibrated_sensor": [{"token": key, "sensor_token": key, **MOUNT} for key, _, _ in sensors],
+        "calibrated_sensor": [
+            {"token": key, "sensor_token": key, **MOUNT, **(LENS if name in CAMERAS else {})}
+            for key, name, _ in sensors
+        ],
         "map": [{"token": token("map"), "log_tokens": [], "filename": ""}],
         "log": [],
         "visibility": [],

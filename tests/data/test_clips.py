@@ -28,7 +28,7 @@ def test_a_sample_depends_on_seed_step_and_slot_alone(scenes):
     for step, slot in [(24, 1), (0, 0), (13, 1), (7, 0)]:
         assert_same_sample(stream_of(scenes, shuffle_points=True).sample(step, slot), in_order[step, slot])
         assert_same_sample(pickle.loads(pickle.dumps(stream)).sample(step, slot), in_order[step, slot])
-    assert len(stream.sample(10**12, 0).points)  # nothing is replayed
+    assert len(stream.sample(10**12, 0).seen)  # nothing is replayed
     assert not np.array_equal(stream_of(scenes, seed=1).sample(0, 0).boxes, in_order[0, 0].boxes)
 
 
@@ -60,8 +60,8 @@ def test_clips_tile_the_steps_and_slots_are_staggered(scenes):
 def test_without_augmentation_a_sample_is_the_frame(scenes):
     stream = stream_of(scenes[:1], **UNAUGMENTED)
     expected = frame_points(scenes[0], place(stream, 5, 0)[1], PointFormat(sweeps=2))
-    np.testing.assert_array_equal(stream.sample(5, 0).points, expected)
-    shuffled = stream_of(scenes[:1], shuffle_points=True, **UNAUGMENTED).sample(5, 0).points
+    np.testing.assert_array_equal(stream.sample(5, 0).seen, expected)
+    shuffled = stream_of(scenes[:1], shuffle_points=True, **UNAUGMENTED).sample(5, 0).seen
     assert shuffled.tolist() != expected.tolist()
     assert sorted(shuffled.tolist()) == sorted(expected.tolist())
 
@@ -71,10 +71,10 @@ def test_boxes_keep_their_points_under_augmentation(scenes):
     mirrored, points = set(), 0
     for step in range(0, 60, 4):
         a, b = plain.sample(step, 0), augmented.sample(step, 0)
-        held = [np.array([inside(sample.points, box) for box in sample.boxes]) for sample in (a, b)]
+        held = [np.array([inside(sample.seen, box) for box in sample.boxes]) for sample in (a, b)]
         np.testing.assert_array_equal(*held)
         points += held[0].sum()
-        assert np.abs(a.points - b.points).max() > 1
+        assert np.abs(a.seen - b.seen).max() > 1
         mirrored.add(np.linalg.det(augmented.clip(step, 0).augmented_from_lidar) < 0)
     assert mirrored == {False, True}
     assert points > 1500

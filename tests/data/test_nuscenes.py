@@ -191,7 +191,7 @@ def test_of_processes_that_start_at_once_one_indexes_and_none_imports_torch(gene
 def test_only_lidar_files_and_their_tables_are_needed(small):
     for table in ("map", "log", "visibility"):
         (small / f"v1.0-mini/{table}.json").unlink()
-    assert "CAM_0" in (small / "v1.0-mini/sample_data.json").read_text()
+    assert "CAM_FRONT" in (small / "v1.0-mini/sample_data.json").read_text()
     assert not (small / "samples/CAM_0").exists()
     for scene in open_dataset(small).select(None, need_points=True, need_labels=True):
         assert len(frame_points(scene, 2, PointFormat(sweeps=10))) > 100

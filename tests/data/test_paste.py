@@ -102,11 +102,11 @@ def test_pasted_boxes_hold_their_donors_points_and_no_others(donors, run):
 
     for clip, plain, sample in run[::3]:
         boxes = sample.boxes[pasted_rows(clip, sample)]
-        untouched = plain.points[
-            ~sum((inside(plain.points, box) for box in boxes), np.zeros(len(plain.points), bool))
+        untouched = plain.seen[
+            ~sum((inside(plain.seen, box) for box in boxes), np.zeros(len(plain.seen), bool))
         ]
-        np.testing.assert_array_equal(sample.points[: len(untouched)], untouched)
-        added = sample.points[len(untouched) :]
+        np.testing.assert_array_equal(sample.seen[: len(untouched)], untouched)
+        added = sample.seen[len(untouched) :]
         clouds = [added[inside(added, box, margin=1e-4)] for box in boxes]
         assert sum(map(len, clouds)) == len(added)
         for box, held in zip(boxes, clouds, strict=True):

@@ -145,3 +145,18 @@ def test_a_diverged_model_is_named():
     broken = replace(random_tracks(2), boxes=np.full((2, 7), np.nan))
     with pytest.raises(ScatrError, match="centre in sample b"):
         Submission.from_frames({"a": random_tracks(2), "b": broken}, "tracking")
+
+
+def test_meta_names_the_sensor_or_is_kept(tmp_path):
+    def written(submission, *sensor):
+        write_submission(tmp_path / "results.json", submission, *sensor)
+        return read_submission(tmp_path / "results.json")
+
+    def used(submission):
+        return [key for key, value in submission.meta.items() if value]
+
+    camera = written(Submission.from_frames({}, "tracking"), "camera")
+    assert used(camera) == used(written(camera)) == ["use_camera"]
+    assert used(written(camera, "lidar")) == ["use_lidar"]
+    with pytest.raises(ScatrError, match="'lidar' or 'camera'"):
+        written(camera, "radar")

@@ -32,7 +32,7 @@ def starve_second_rank(folder):
 
     def emptied(stream, step, slot):
         full = sample(stream, step, slot)
-        fields = ("points", "boxes", "velocities", "classes", "ids")
+        fields = ("seen", "boxes", "velocities", "classes", "ids")
         return replace(full, **{name: getattr(full, name)[:0] for name in fields})
 
     def save_all(learner, path):

@@ -79,7 +79,7 @@ def frame(objects=3, points=500, seed=0, **fields):
     """Random points and boxes, half a second after the frame before."""
     random = np.random.default_rng(seed)
     sample = {
-        "points": random.uniform([-20, -20, -2, 0, 0], [20, 20, 2, 255, 0], (points, 5)).astype("f4"),
+        "seen": random.uniform([-20, -20, -2, 0, 0], [20, 20, 2, 255, 0], (points, 5)).astype("f4"),
         "boxes": random.uniform([-20, -20, -1, 1, 1, 1, -3], [20, 20, 1, 4, 2, 2, 3], (objects, 7)).astype(
             "f4"
         ),
