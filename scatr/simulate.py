@@ -21,15 +21,17 @@ def main(
     sweeps: Annotated[
         int, typer.Option(help="Sweeps written per keyframe, itself included; 10 is the full 20 Hz.")
     ] = DEFAULTS.sweeps,
+    image_width: Annotated[
+        int, typer.Option(help="Also render six cameras, this many pixels wide; 0 for none.")
+    ] = DEFAULTS.image_width,
 ) -> None:
-    """Write a simulated LiDAR dataset in nuScenes format."""
+    """Write a simulated dataset, of LiDAR and optionally cameras, in nuScenes format."""
     from scatr.sim.dataset import TABLES_FOLDER, write_dataset
 
     held_out = max(round(scenes / 5), 1) if scenes > 1 else 0
     train = scenes - held_out
-    write_dataset(
-        folder, scenes=train, val_scenes=held_out, seed=seed, val_seed=seed, frames=frames, sweeps=sweeps
-    )
+    sizes = {"frames": frames, "sweeps": sweeps, "image_width": image_width}
+    write_dataset(folder, scenes=train, val_scenes=held_out, seed=seed, val_seed=seed, **sizes)
     print(f"Wrote {folder} ({TABLES_FOLDER}): {train} in {TRAIN_SPLIT}, {held_out} in {VAL_SPLIT}.")
 
 

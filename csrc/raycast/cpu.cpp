@@ -1,25 +1,13 @@
 // Casts a grid of rays from one origin at boxes, cylinders and ellipsoids. It works as a rasteriser does:
 // each primitive visits only the rows and columns that its corners span, and the nearest hit stays.
-#include "common/cpu.h"
-
-#include <cmath>
 #include <vector>
+
+#include "raycast/lanes.h"
 
 namespace scatr {
 namespace {
 
 enum Shape { kBox, kCylinder, kEllipsoid };  // as in scatr/sim/raycast.py
-
-using Floats = Vec<float>;
-using Mask = Vec<int32_t>;
-constexpr int kWidth = kLanes<float>;
-
-Floats lesser(Floats a, Floats b) { return a < b ? a : b; }
-Floats greater(Floats a, Floats b) { return a > b ? a : b; }
-Floats root(Floats v) {
-  for (int i = 0; i < kWidth; ++i) v[i] = std::sqrt(v[i]);
-  return v;
-}
 
 // A primitive in the sensor's frame.
 struct Placed {
@@ -94,7 +82,7 @@ struct Span {
   void clip_to_slab(int k, const float* origin, const Floats* direction) {
     const Floats inverse = 1 / direction[k];
     const Floats a = (-1 - origin[k]) * inverse, b = (1 - origin[k]) * inverse;
-    const Mask later = lesser(a, b) > enter;
+    const Ints later = lesser(a, b) > enter;
     enter = later ? lesser(a, b) : enter;
     leave = lesser(greater(a, b), leave);
     for (int i = 0; i < 3; ++i) normal[i] = later ? broadcast(i == k ? origin[k] : 0.f) : normal[i];
@@ -146,7 +134,7 @@ void draw(const Image& image, const Placed& p, int32_t index, float opacity, int
     luck = luck < 0 ? luck + 1 : luck;
     const Floats nearest = load(image.ranges + at);
     const Floats enter = luck <= opacity ? (span.enter > 0 ? span.enter : nearest) : nearest;
-    const Mask hit = (enter <= span.leave ? enter : nearest) < nearest;
+    const Ints hit = (enter <= span.leave ? enter : nearest) < nearest;
     store(image.ranges + at, hit ? enter : nearest);
     store(image.primitives + at, hit ? broadcast(index) : load(image.primitives + at));
     for (int i = 0; i < 3; ++i) {
@@ -205,11 +193,13 @@ void cast_rays(Array shapes, Array world_from_unit, Array opacities, Array senso
     const Extent extent(placed);
     const int64_t begin = extent.surrounds ? 0 : column_at(extent.left);
     const int64_t end = extent.surrounds ? columns : column_at(extent.right);
+    const bool wraps = !extent.surrounds && extent.left < extent.right;
+    if (wraps ? begin == columns && end == 0 : begin >= end) continue;  // out of a camera's view
     const auto draw_shape =
         shape[index] == kBox ? draw<kBox> : shape[index] == kCylinder ? draw<kCylinder> : draw<kEllipsoid>;
     for (int64_t row = 0; row < rows; ++row) {
       if (highest[row] < extent.lowest || lowest[row] > extent.highest) continue;
-      if (extent.surrounds || extent.left >= extent.right) {
+      if (!wraps) {
         draw_shape(image, placed, index, opacity[index], row, begin, end);
       } else {
         draw_shape(image, placed, index, opacity[index], row, begin, columns);

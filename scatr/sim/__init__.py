@@ -1,4 +1,4 @@
-"""The LiDAR simulator. Only the settings load at once, since every config holds them."""
+"""The LiDAR and camera simulator. Only the settings load at once, since every config holds them."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -8,6 +8,7 @@ SWEEP_SECONDS = 0.05
 SWEEPS_PER_FRAME = 10
 TRAIN_SPLIT, VAL_SPLIT = "sim_train", "sim_val"
 MAX_SCENES, MAX_FRAMES, MAX_SEED = 10_000, 100, 2**63 - 1
+IMAGE_WIDTHS = (32, 1600)
 
 
 class SimSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -19,6 +20,7 @@ class SimSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     val_seed: int = 1  # even when equal to `seed`, it gives other scenes
     frames: int = 20  # keyframes in a scene, at 2 Hz
     sweeps: int = 3  # written per keyframe: itself and the latest before it; 10 is the full 20 Hz
+    image_width: int = 0  # of six cameras' images, which are 16:9; 0 for no cameras
 
     def __post_init__(self) -> None:
         limits = {
@@ -32,5 +34,8 @@ class SimSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         for name, (least, most) in limits.items():
             if not least <= getattr(self, name) <= most:
                 raise ScatrError(f"{name} must be from {least} to {most}, not {getattr(self, name)}")
+        least, most = IMAGE_WIDTHS
+        if self.image_width and not least <= self.image_width <= most:
+            raise ScatrError(f"image_width must be 0, or from {least} to {most}, not {self.image_width}")
         if self.scenes + self.val_scenes == 0:
             raise ScatrError("a simulated dataset needs at least one scene")

@@ -8,6 +8,7 @@ import numpy as np
 
 from scatr.classes import ATTRIBUTES, CLASS_OF_CATEGORY
 from scatr.geometry import quaternion_from_yaw
+from scatr.sim.cameras import MOUNTS, Mount, image_height
 from scatr.sim.labels import LabelledTrack
 from scatr.sim.lidar import MOUNT_ROTATION, MOUNT_TRANSLATION
 from scatr.sim.settings import SWEEP_SECONDS, SWEEPS_PER_FRAME
@@ -36,6 +37,12 @@ class Recording:
         folder = "sweeps" if tick % SWEEPS_PER_FRAME else "samples"
         return f"{folder}/LIDAR_TOP/{self.name}__LIDAR_TOP__{self.time_us(tick)}.pcd.bin"
 
+    def exposure_us(self, tick: int, mount: Mount) -> int:
+        return self.time_us(tick) - mount.lead_us
+
+    def image_file(self, tick: int, mount: Mount) -> str:
+        return f"samples/{mount.channel}/{self.name}__{mount.channel}__{self.exposure_us(tick, mount)}.jpg"
+
 
 def _token(name: str) -> str:
     return hashlib.blake2b(name.encode(), digest_size=16).hexdigest()
@@ -51,15 +58,22 @@ def _chain(name: str, count: int) -> list[dict[str, Any]]:
 _ATTRIBUTE_TOKENS = {name: [_token(name)] if name else [] for name in (*ATTRIBUTES, None)}
 
 
-def shared_tables() -> Tables:
-    """The tables that are the same in every simulated dataset."""
+def shared_tables(image_width: int) -> Tables:
+    """The tables that depend on no scene."""
+    cameras = MOUNTS if image_width else ()
     log = {"logfile": "simulated", "vehicle": "simulated", "date_captured": "", "location": "simulated"}
     return {
         "attribute": [{"token": _token(name), "name": name, "description": ""} for name in ATTRIBUTES],
         "category": [
             {"token": _token(name), "name": name, "description": ""} for name in CATEGORY_OF_CLASS.values()
         ],
-        "sensor": [{"token": _token("sensor"), "channel": "LIDAR_TOP", "modality": "lidar"}],
+        "sensor": [
+            {"token": _token("sensor"), "channel": "LIDAR_TOP", "modality": "lidar"},
+            *(
+                {"token": _token(each.channel), "channel": each.channel, "modality": "camera"}
+                for each in cameras
+            ),
+        ],
         "calibrated_sensor": [
             {
                 "token": _token("mount"),
@@ -67,7 +81,17 @@ def shared_tables() -> Tables:
                 "translation": MOUNT_TRANSLATION.tolist(),
                 "rotation": MOUNT_ROTATION.tolist(),
                 "camera_intrinsic": [],
-            }
+            },
+            *(
+                {
+                    "token": _token(f"{mount.channel} mount"),
+                    "sensor_token": _token(mount.channel),
+                    "translation": mount.translation,
+                    "rotation": mount.rotation.tolist(),
+                    "camera_intrinsic": mount.intrinsics(image_width).tolist(),
+                }
+                for mount in cameras
+            ),
         ],
         "log": [{"token": _token("log"), **log}],
         "map": [
@@ -121,15 +145,32 @@ def _sweep_tables(recording: Recording, samples: list[str]) -> Tables:
             width=0,
             filename=recording.file(tick),
         )
-        poses.append(
-            {
-                "token": sweep["token"],
-                "timestamp": sweep["timestamp"],
-                "translation": recording.ego_translations[n].tolist(),
-                "rotation": recording.ego_rotations[n].tolist(),
-            }
-        )
+        poses.append(_ego_pose(sweep, recording.ego_translations[n], recording.ego_rotations[n]))
     return {"sample_data": sweeps, "ego_pose": poses}
+
+
+def add_images(tables: Tables, recording: Recording, ego_placements: np.ndarray, width: int) -> None:
+    """Add the cameras' rows to a scene's tables. `ego_placements` [F, C, 7] are those of `Rig`."""
+    for camera, mount in enumerate(MOUNTS):
+        for frame, image in enumerate(_chain(f"{recording.key} {mount.channel}", len(ego_placements))):
+            image.update(
+                sample_token=tables["sample"][frame]["token"],
+                ego_pose_token=image["token"],
+                calibrated_sensor_token=_token(f"{mount.channel} mount"),
+                timestamp=recording.exposure_us(frame * SWEEPS_PER_FRAME, mount),
+                fileformat="jpg",
+                is_key_frame=True,
+                height=image_height(width),
+                width=width,
+                filename=recording.image_file(frame * SWEEPS_PER_FRAME, mount),
+            )
+            tables["sample_data"].append(image)
+            tables["ego_pose"].append(_ego_pose(image, *np.split(ego_placements[frame, camera], [3])))
+
+
+def _ego_pose(row: dict[str, Any], translation: np.ndarray, rotation: np.ndarray) -> dict[str, Any]:
+    placement = {"translation": translation.tolist(), "rotation": rotation.tolist()}
+    return {"token": row["token"], "timestamp": row["timestamp"], **placement}
 
 
 def _label_tables(key: str, tracks: list[LabelledTrack], samples: list[str]) -> Tables:

@@ -10,9 +10,8 @@ from scatr.sim.pedestrians import make_bystanders, make_walkers
 from scatr.sim.raycast import CYLINDER, Primitives
 from scatr.sim.roadside import Roadside
 from scatr.sim.scenery import make_kerbs, make_scenery
-from scatr.sim.settings import SWEEP_SECONDS
 from scatr.sim.shapes import MATERIALS, SHAPES, WHEEL, Part
-from scatr.sim.streets import make_town
+from scatr.sim.streets import Town
 from scatr.sim.things import SIZES, Thing, poses_at, without_collisions
 from scatr.sim.traffic import make_traffic
 
@@ -40,9 +39,8 @@ class Surfaces:
     depth: np.ndarray
 
 
-def make_things(rng: Generator, tick_count: int) -> list[Thing]:
+def make_things(rng: Generator, town: Town, tick_count: int) -> list[Thing]:
     """The ego, then everything else."""
-    town = make_town(rng, tick_count * SWEEP_SECONDS)
     traffic = make_traffic(rng, town, tick_count)
     roadside = Roadside(rng, town, ego=traffic[0])
     by_right_of_way = [
@@ -78,7 +76,8 @@ class World:
         self._axes[wheels] = self._axes[wheels][:, :, [0, 2, 1]]
         self._shapes = np.where(wheels, CYLINDER, parts[:, 0]).astype(np.int32)
 
-        material = parts[:, 1].astype(int)
+        self.materials = material = parts[:, 1].astype(int)  # [P], into MATERIALS
+        self.bottoms = bounds[:, 2, 0]  # [P], as shares of the thing's height
         darkest, brightest, self._opacity, loss, depth = _MATERIALS[material].T.copy()
         shade = rng.random((len(things), len(MATERIALS)), np.float32)[self.owners, material]
         self.surfaces = Surfaces(darkest * (brightest / darkest) ** shade, loss, depth)

@@ -182,7 +182,9 @@ def test_the_command_holds_out_a_fifth_and_spares_a_used_folder(tmp_path):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("bad", [{"seed": -1}, {"frames": 0}, {"sweeps": 11}, {"scenes": 0, "val_scenes": 0}])
+@pytest.mark.parametrize(
+    "bad", [{"seed": -1}, {"frames": 0}, {"sweeps": 11}, {"image_width": 8}, {"scenes": 0, "val_scenes": 0}]
+)
 def test_bad_settings_are_refused(tmp_path, bad):
     with pytest.raises(ScatrError):
         write_dataset(tmp_path / "data", **bad)

@@ -16,7 +16,8 @@ TICKS = 191
 
 @pytest.fixture(scope="module")
 def towns():
-    return [make_things(np.random.default_rng(seed), TICKS) for seed in range(8)]
+    streams = map(np.random.default_rng, range(8))
+    return [make_things(rng, make_town(rng, TICKS * SWEEP_SECONDS), TICKS) for rng in streams]
 
 
 def test_nothing_collides(towns):
