@@ -1,4 +1,4 @@
-"""`scatr view`: a scene's points, tracks and labels as a picture, a video or a 3D recording."""
+"""`scatr view`: a scene's points or images, tracks and labels as a picture, a video or a 3D recording."""
 
 import logging
 from pathlib import Path
@@ -18,11 +18,11 @@ log = logging.getLogger("scatr.view")
 
 def main(
     data: Annotated[Path, Option(help="The dataset folder.")],
-    out: Annotated[Path, Option(help="A .png, .gif or .mp4 from above, or a .rrd for the Rerun viewer.")],
+    out: Annotated[Path, Option(help="A .png, .gif or .mp4, or a .rrd for the Rerun viewer.")],
     tracks: Annotated[
         Path | None, Argument(help="Tracks or detections. Without them, the labels are drawn.")
     ] = None,
-    scene: Annotated[str | None, Option(help="Default: the first that has points and is in TRACKS.")] = None,
+    scene: Annotated[str | None, Option(help="Default: the first that has files and is in TRACKS.")] = None,
     frame: Annotated[
         int | None, Option(help="One frame, from 0. Default: all, or the middle one for a PNG.")
     ] = None,
@@ -33,23 +33,24 @@ def main(
         ),
     ] = None,
     range_m: Annotated[float, Option("--range", help="Metres from the sensor to the map's edge.")] = 52.0,
+    cameras: Annotated[bool, Option("--cameras", help="Draw on the camera images, not from above.")] = False,
 ) -> None:
     """Draw points, tracks, trails and velocities; with labels, also misses, false tracks and switches."""
     from scatr.data import open_dataset
     from scatr.metrics import read_submission
     from scatr.viz.render import check_output, render_scene
 
-    check_output(out)
+    check_output(out, cameras)
     dataset = open_dataset(data)
     submission = read_submission(tracks) if tracks else None
-    chosen = _first_scene(dataset, submission) if scene is None else _named_scene(dataset, scene)
+    chosen = _first_scene(dataset, submission, cameras) if scene is None else _named_scene(dataset, scene)
     frames = None
     if submission is not None:
         if set(submission.tokens).isdisjoint(chosen.tokens):
             raise ScatrError(f"{tracks} has no frame of {chosen.name}")
         submission.require(chosen.tokens)
         frames = [submission.frame(token) for token in chosen.tokens]
-    render_scene(out, chosen, frames, frame=frame, min_score=min_score, range_m=range_m)
+    render_scene(out, chosen, frames, frame=frame, min_score=min_score, range_m=range_m, cameras=cameras)
     print(f"Wrote {out}")
 
 
@@ -61,14 +62,14 @@ def _named_scene(dataset: "Dataset", name: str) -> "Scene":
     return dataset.scene(name)
 
 
-def _first_scene(dataset: "Dataset", submission: "Submission | None") -> "Scene":
-    """The first that the submission covers, preferring one whose points were downloaded."""
-    from scatr.data.dataset import has_point_files
+def _first_scene(dataset: "Dataset", submission: "Submission | None", cameras: bool) -> "Scene":
+    """The first that the submission covers, preferring one whose files were downloaded."""
+    from scatr.data.dataset import has_image_files, has_point_files
 
     tokens, chosen = set(submission.tokens if submission else ()), None
     for scene in map(dataset.scene, dataset.scene_names):
         if submission is None or not tokens.isdisjoint(scene.tokens):
-            if has_point_files(scene):
+            if has_image_files(scene) if cameras else has_point_files(scene):
                 chosen = scene
                 break
             chosen = chosen or scene

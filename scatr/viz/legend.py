@@ -1,4 +1,4 @@
-"""The panel beside the map: what is shown, when, and the errors so far."""
+"""The panel beside a picture: what is shown, when, and the errors so far."""
 
 from collections import Counter
 
@@ -22,11 +22,11 @@ _ERRORS = (
 
 
 class Legend:
-    def __init__(self, story: Story, height: int) -> None:
+    def __init__(self, story: Story, height: int, from_above: bool) -> None:
         self._story = story
         self._texts: list[str] = []
         pen = Pen(Image.new("RGB", (WIDTH, height), style.PANEL))
-        self._draw_key(pen)
+        self._draw_key(pen, from_above)
         self._errors_top = FIRST_ROW + ROW * (len(self._texts) + 1)
         self._counts = np.array(
             [(len(m.misses), len(m.false_tracks), len(m.switches)) for m in story.matches or ()]
@@ -66,18 +66,20 @@ class Legend:
         self._texts.append(text)
         return complex(MARGIN + 14, FIRST_ROW + ROW * (len(self._texts) - 1))
 
-    def _draw_key(self, pen: Pen) -> None:
+    def _draw_key(self, pen: Pen, from_above: bool) -> None:
         story, colour = self._story, style.ID_COLOURS[1]
         has_ids = story.subject != "detections"
         name = story.subject.removesuffix("s").capitalize()
         pen.box(self._next_row(f"{name}, by {'ID' if has_ids else 'class'}") + _BOX, colour)
-        if has_ids:
+        if has_ids and from_above:
             pen.trail(self._next_row(f"The last {TRAIL_SECONDS:g} s") + np.linspace(-13, 13, 6), colour)
-        at = self._next_row(f"Velocity, {ARROW_SECONDS:g} s ahead")
-        pen.arrow(at - 13, at + 13, colour)
+        if from_above:
+            at = self._next_row(f"Velocity, {ARROW_SECONDS:g} s ahead")
+            pen.arrow(at - 13, at + 13, colour)
         if story.labels is not None:
             pen.outline(self._next_row("Label") + _BOX, style.LABEL)
-        pen.sensor(self._next_row("Sensor"))
+        if from_above:
+            pen.sensor(self._next_row("Sensor"))
 
     def _write_fixed_text(self, draw: ImageDraw.ImageDraw) -> None:
         story, title = self._story, _fitted(self._story.scene.name, font(17, bold=True), WIDTH - 2 * MARGIN)

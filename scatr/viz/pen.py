@@ -1,5 +1,6 @@
-"""Smooth lines and the marks that the map and its legend share. Points are complex: x + iy in pixels."""
+"""Smooth lines and the marks that a picture and its legend share. Points are complex: x + iy in pixels."""
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from scatr.metrics import FrameMatches
+from scatr.tracks import Tracks
 from scatr.viz import style
 from scatr.viz.style import Colour
 
@@ -66,6 +69,14 @@ class Pen:
 
     def switch(self, at: complex) -> None:
         self.outline(at + regular_polygon(4, MARK_RADIUS * 1.1), style.SWITCH, width=1.5)
+
+    def error_marks(self, matches: FrameMatches) -> list[tuple[Callable[[complex], None], Tracks]]:
+        """Each kind of mark, and what is to get it."""
+        return [
+            (self.miss, matches.misses),
+            (self.false_track, matches.false_tracks),
+            (self.switch, matches.switches),
+        ]
 
     def sensor(self, at: complex) -> None:
         self.fill(at + regular_polygon(16, 8), style.TEXT, opacity=0.25)

@@ -61,10 +61,12 @@ class Story:
         ]
 
 
-def tell(scene: Scene, tracks: Sequence[Tracks] | None, min_score: float | None) -> Story:
+def tell(
+    scene: Scene, tracks: Sequence[Tracks] | None, min_score: float | None, points: bool = True
+) -> Story:
     """Tracks beside labels are shown as the scorer sees them. With no tracks, the labels take their place."""
-    has_points = has_point_files(scene)
-    if not has_points:
+    has_points = points and has_point_files(scene)
+    if points and not has_points:
         log.warning("%s has no point files, so only its boxes are drawn", scene.name)
     if tracks is None:
         return Story(scene, "labels", _labels(scene), None, None, 0.0, has_points)
@@ -78,7 +80,7 @@ def tell(scene: Scene, tracks: Sequence[Tracks] | None, min_score: float | None)
 
     # Other classes go now, or each threshold that is tried would warn of them again.
     scored = select(_submission(scene, tracks), [scene], "tracking").class_names
-    submission = _submission(scene, [frame[np.isin(frame.classes, scored)] for frame in tracks])
+    submission = _submission(scene, [_of_classes(frame, scored) for frame in tracks])
     if min_score is None:
         min_score = min(THRESHOLDS, key=lambda score: _errors(match_scene(submission, scene, score)))
     matches = match_scene(submission, scene, min_score)
@@ -105,10 +107,15 @@ def _submission(scene: Scene, tracks: Sequence[Tracks]) -> Submission:
     return Submission.from_frames(dict(zip(scene.tokens, tracks, strict=True)), "tracking")
 
 
+def _of_classes(tracks: Tracks, names: Sequence[str]) -> Tracks:
+    """As in scoring, letter case does not matter."""
+    wanted = {name.casefold() for name in names}
+    return tracks[np.array([name.casefold() in wanted for name in tracks.classes.tolist()], bool)]
+
+
 def _errors(matches: Sequence[FrameMatches]) -> int:
-    """Misses, false tracks and switches: what MOTA counts."""
-    hits = sum(int((each.track_of_label >= 0).sum()) for each in matches)
-    return sum(len(each.labels) + len(each.tracks) + int(each.switched.sum()) for each in matches) - 2 * hits
+    """Misses, false tracks and switches: what MOTA counts. An unlabelled frame has none."""
+    return sum(len(each.misses) + len(each.false_tracks) + len(each.switches) for each in matches)
 
 
 def _labels(scene: Scene) -> list[Tracks]:

@@ -1,16 +1,15 @@
 """A frame from above. The map follows the sensor but never turns, which at 2 Hz would make it lurch."""
 
-from functools import lru_cache
-
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import Image, ImageDraw
 
 from scatr.geometry import footprints
 from scatr.tracks import Tracks
 from scatr.viz import style
 from scatr.viz.legend import Legend
 from scatr.viz.pen import Pen, font, regular_polygon
-from scatr.viz.story import Story, arrows, tags
+from scatr.viz.story import Story, arrows
+from scatr.viz.tags import write_tags
 
 MAP_SIZE = 720  # pixels
 HEIGHT_SHADES = 8
@@ -22,7 +21,7 @@ _SHADES = np.array(
 
 class TopDown:
     def __init__(self, story: Story, range_m: float) -> None:
-        self._story, self._range_m, self._legend = story, range_m, Legend(story, MAP_SIZE)
+        self._story, self._range_m, self._legend = story, range_m, Legend(story, MAP_SIZE, from_above=True)
         travel = _planar(story.scene.ego_positions[-1] - story.scene.ego_positions[0])
         upwards = travel / abs(travel) if abs(travel) > 5 else 1j
         self._scale = MAP_SIZE / 2 / range_m
@@ -49,12 +48,7 @@ class TopDown:
             matches = story.matches[frame]
             for corners in self._corners(frame, matches.misses):
                 pen.outline(corners, style.MISS)
-            marks = (
-                (pen.miss, matches.misses),
-                (pen.false_track, matches.false_tracks),
-                (pen.switch, matches.switches),
-            )
-            for mark, marked in marks:
+            for mark, marked in pen.error_marks(matches):
                 for centre in self._pixels(frame, marked.boxes):
                     mark(centre)
 
@@ -62,7 +56,7 @@ class TopDown:
         for radius in self._rings:
             corner = middle + radius * self._scale * np.exp(0.25j * np.pi) + 3 + 3j
             ImageDraw.Draw(view).text((corner.real, corner.imag), f"{radius:g} m", style.FAINT_TEXT, font(10))
-        _write_tags(view, tracks, self._corners(frame, tracks))
+        write_tags(view, tracks, self._corners(frame, tracks))
         return self._legend.beside(view, frame)
 
     def _pixels(self, frame: int, xy: np.ndarray) -> np.ndarray:
@@ -116,35 +110,3 @@ class TopDown:
 
 def _planar(xy: np.ndarray) -> np.ndarray:
     return xy[..., 0] + 1j * xy[..., 1]
-
-
-@lru_cache(maxsize=4096)
-def _lettering(text: str) -> Image.Image:
-    """A mask, kept because a tag recurs in frame after frame."""
-    mask = Image.new("L", (int(font(10).getlength(text)) + 1, 12))
-    ImageDraw.Draw(mask).text((0, 0), text, 255, font(10))
-    return mask
-
-
-def _write_tags(view: Image.Image, tracks: Tracks, corners: np.ndarray) -> None:
-    """Each tag goes right or left of its box, and is left out if it would cover a box or an older tag."""
-    taken = np.zeros((MAP_SIZE, MAP_SIZE), bool)
-    low, high = (
-        [bound(part, axis=1).clip(0, MAP_SIZE) for part in (corners.real, corners.imag)]
-        for bound in (np.min, np.max)
-    )
-    bounds = np.column_stack([*low, *high]).astype(int).tolist()
-    for left, top, right, bottom in bounds:
-        taken[top : bottom + 1, left : right + 1] = True
-    texts, colours = tags(tracks), style.colours_of(tracks)
-    for n in np.argsort(tracks.ids, kind="stable"):
-        left, top, right, bottom = bounds[n]
-        mask = _lettering(texts[n].replace("pedestrian", "ped"))
-        y = (top + bottom - mask.height) // 2
-        for x in (right + 6, left - 6 - mask.width) if right > 0 and left < MAP_SIZE else ():
-            area = taken[max(y, 0) : y + mask.height, max(x, 0) : x + mask.width]
-            if area.size == mask.width * mask.height and not area.any():
-                area[:] = True
-                view.paste(style.BACKGROUND, (x, y), mask.filter(ImageFilter.MaxFilter(3)))
-                view.paste(colours[n], (x, y), mask)
-                break

@@ -10,11 +10,12 @@ from PIL import Image
 from scatr.viz import style
 
 
-def write_gif(path: Path, pictures: Iterable[Image.Image], seconds_each: float) -> None:
-    """One palette serves every frame, so that no colour flickers."""
-    palette = _palette()
+def write_gif(path: Path, pictures: Iterable[Image.Image], seconds_each: float, photographs: bool) -> None:
+    """One palette serves every frame of a map, so that no colour flickers. A photograph needs its own."""
+    palette = _map_palette()
     frames: Iterator[Image.Image] = (
-        each.quantize(palette=palette, dither=Image.Dither.NONE) for each in pictures
+        each.quantize(palette=_own_palette(each) if photographs else palette, dither=Image.Dither.NONE)
+        for each in pictures
     )
     milliseconds = max(round(1000 * seconds_each), 20)  # browsers slow down anything shorter
     next(frames).save(
@@ -22,7 +23,7 @@ def write_gif(path: Path, pictures: Iterable[Image.Image], seconds_each: float) 
     )
 
 
-def _palette() -> Image.Image:
+def _map_palette() -> Image.Image:
     """Each ink, blended with the background as smooth edges blend it."""
     marks = [style.MISS, style.FALSE_TRACK, *style.ID_COLOURS]
     colours = [style.BACKGROUND, style.PANEL, style.RING, style.SWITCH, style.LABEL, style.FAINT_TEXT]
@@ -31,6 +32,25 @@ def _palette() -> Image.Image:
     colours += [
         style.blend(style.BACKGROUND, ink, share) for ink in marks for share in (0.15, 0.3, 0.5, 0.75, 1)
     ]
+    return _palette(colours)
+
+
+def _own_palette(picture: Image.Image) -> Image.Image:
+    """The inks, and the picture's commonest colours."""
+    inks = [
+        style.PANEL,
+        style.TEXT,
+        style.FAINT_TEXT,
+        style.MISS,
+        style.FALSE_TRACK,
+        style.SWITCH,
+        *style.ID_COLOURS,
+    ]
+    common = picture.reduce(4).quantize(256 - len(inks)).getpalette() or []
+    return _palette([*inks, common])
+
+
+def _palette(colours: Iterable[Iterable[int]]) -> Image.Image:
     image = Image.new("P", (1, 1))
     image.putpalette([channel for colour in colours for channel in colour])
     return image

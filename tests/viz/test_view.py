@@ -94,6 +94,23 @@ def test_the_default_threshold_drops_weak_false_tracks_only(scene, perfect):
     assert [len(each) for each in story.tracks] == [len(each) for each in perfect]
 
 
+def test_unlabelled_frames_do_not_move_the_threshold(scene, perfect):
+    end = scene.labels.offsets[1]
+    first = {name: rows[:end] for name, rows in vars(scene.labels).items()}
+    labels = replace(scene.labels, **first | {"offsets": scene.labels.offsets.clip(max=end)})
+    partly = replace(scene, is_labelled=np.arange(FRAMES) == 0, labels=labels)
+    weak = [replace(each, scores=np.full(len(each), 0.35)) for each in perfect]
+    assert tell(partly, weak, None).min_score == 0
+
+
+def test_the_case_of_a_class_does_not_matter(scene, perfect):
+    titled = replace(scene, class_names=tuple(name.title() for name in scene.class_names))
+    as_labelled = [replace(each, classes=np.char.title(each.classes)) for each in perfect]
+    counts = [[len(each) for each in tell(titled, tracks, 0.0).tracks] for tracks in (perfect, as_labelled)]
+    assert counts[0] == counts[1]
+    assert min(counts[0]) > 10
+
+
 def test_unscored_classes_are_named_once(scene, caplog):
     tell(scene, [replace(car(scene, n), classes=np.array(["barrier"])) for n in range(FRAMES)], None)
     assert caplog.text.count("barrier") == 1
@@ -163,6 +180,8 @@ def test_the_command_picks_the_scene_and_needs_no_display_or_torch(tmp_path, dat
         ("x.png", {"frame": FRAMES}, "frames 0 to 3"),
         ("x.png", {"scene": "sim-val-000"}, "Did you mean 'sim-val-0000'"),
         ("x.png", {"range_m": 0}, "range"),
+        ("x.png", {"cameras": True}, "has no cameras"),
+        ("x.rrd", {"cameras": True}, "drawn as .png"),
     ],
 )
 def test_mistakes_are_named(tmp_path, data, name, options, message):
