@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, field
 
-from scatr.data.settings import ClipSettings, PointFormat
+from scatr.data.settings import ClipSettings, ImageFormat, PointFormat
 from scatr.errors import ScatrError, suggestion
 from scatr.model.settings import ModelSettings, TrackingSettings
 from scatr.sim.settings import SimSettings
@@ -40,6 +40,7 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     data: DataSettings = field(default_factory=DataSettings)
     sim: SimSettings = field(default_factory=SimSettings)
     points: PointFormat = field(default_factory=PointFormat)
+    images: ImageFormat = field(default_factory=ImageFormat)
     clips: ClipSettings = field(default_factory=ClipSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
     loss: LossSettings = field(default_factory=LossSettings)

@@ -1,10 +1,15 @@
 """Choosing the device and the precision."""
 
 import os
+from typing import TypeVar
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from scatr.errors import ScatrError
+
+T = TypeVar("T")
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -21,6 +26,11 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     if index >= torch.cuda.device_count():
         raise ScatrError(f"cannot use cuda:{index}: PyTorch sees {torch.cuda.device_count()} GPU(s)")
     return torch.device("cuda", index)
+
+
+def to_device(value: T, device: torch.device) -> T:
+    """Move every tensor in nested tuples and lists."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), value)
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

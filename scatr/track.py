@@ -15,6 +15,7 @@ from scatr.errors import ScatrError, some_of
 if TYPE_CHECKING:
     from scatr.data import Dataset, Scene
     from scatr.metrics import Submission
+    from scatr.metrics.submission import Sensor
     from scatr.ranks import Ranks
     from scatr.tracking.scenes import Results
     from scatr.tracking.tracker import Tracker
@@ -54,18 +55,21 @@ def main(
         raise ScatrError("give either --model RUN or --detections FILE")
     if detections_out:
         _check_output("--detections-out", detections_out, "detection", out)
-    scenes = open_dataset(data).select(split, need_points=True)
+    dataset = open_dataset(data)
     from scatr.device import choose_device
     from scatr.ranks import join_ranks
     from scatr.tracking.tracker import Tracker
 
     chosen = choose_device(device)
     with join_ranks(chosen) as ranks:
-        results = _track(Tracker.load(model, chosen, linker=tracker), scenes, ranks, bool(detections_out))
+        loaded = Tracker.load(model, chosen, linker=tracker)
+        sensor = loaded.card.model.sensor
+        scenes = dataset.select(split, need_points=sensor == "lidar", need_images=sensor == "camera")
+        results = _track(loaded, scenes, ranks, bool(detections_out))
     if results:
-        _write(out, results.tracks)
+        _write(out, results.tracks, sensor)
         if detections_out and results.detections:
-            _write(detections_out, results.detections)
+            _write(detections_out, results.detections, sensor)
 
 
 def _track(tracker: "Tracker", scenes: "list[Scene]", ranks: "Ranks", detect: bool) -> "Results | None":
@@ -83,10 +87,10 @@ def _track(tracker: "Tracker", scenes: "list[Scene]", ranks: "Ranks", detect: bo
         return track_scenes(tracker, scenes, ranks, detect, lambda scene, frame: bar.advance(task))
 
 
-def _write(path: Path, submission: "Submission") -> None:
+def _write(path: Path, submission: "Submission", sensor: "Sensor | None" = None) -> None:
     from scatr.metrics import write_submission
 
-    write_submission(path, submission)
+    write_submission(path, submission, sensor)
     log.info("Wrote %d boxes in %d frames to %s", len(submission.boxes), len(submission.tokens), path)
 
 

@@ -55,12 +55,14 @@ def _show_result(folder: Path, plan: "Plan") -> None:
     from scatr.metrics.report import format_summary
     from scatr.training.run_folder import METRICS_FILE, TRACKS_FILE
 
+    cameras = plan.card.model.sensor == "camera"
     if plan.val_scenes:
         from scatr.viz import render_scene
 
         print(f"\n{format_summary(json.loads((folder / METRICS_FILE).read_bytes()))}\n")
         scene, tracks = plan.val_scenes[0], read_submission(folder / TRACKS_FILE)
-        render_scene(folder / "tracks.gif", scene, [tracks.frame(token) for token in scene.tokens])
+        frames = [tracks.frame(token) for token in scene.tokens]
+        render_scene(folder / "tracks.gif", scene, frames, cameras=cameras)
         print(f"The tracks of {scene.name}: {folder / 'tracks.gif'}")
 
     run_folder, tracks_file = shlex.quote(str(folder)), shlex.quote(str(folder / "tracks.json"))
@@ -70,7 +72,7 @@ def _show_result(folder: Path, plan: "Plan") -> None:
         "Try next:\n"
         f"  scatr track --model {run_folder} {data}{split} --out {tracks_file}\n"
         f"  scatr evaluate {tracks_file} {data}\n"
-        f"  scatr view {tracks_file} {data} --out tracks.mp4\n"
+        f"  scatr view {tracks_file} {data}{' --cameras' * cameras} --out tracks.mp4\n"
         f"  tensorboard --logdir {run_folder}"
     )
 

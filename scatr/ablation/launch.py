@@ -84,9 +84,10 @@ def _check_runs(runs: Sequence[Run]) -> None:
         config = run.config
         try:
             check_start(config)
-            if (checkpoint := config.model.backbone_checkpoint) not in ("", "none"):
+            checkpoint = config.model.backbone_checkpoint
+            if config.model.backbone == "sparse" and checkpoint not in ("", "none"):
                 Path(checkpoint).expanduser().stat()
-            inputs = config.data, config.sim, config.points
+            inputs = config.data, config.sim, config.points, config.model.sensor
             if inputs not in checked and not make_plan(config, 1).val_scenes:
                 raise ScatrError("there are no validation scenes to score; set data.val_split")
         except ScatrError as error:

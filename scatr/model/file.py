@@ -10,7 +10,7 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from scatr.data.settings import PointFormat
+from scatr.data.settings import ImageFormat, InputFormat, PointFormat
 from scatr.errors import ScatrError
 from scatr.files import write_atomically
 from scatr.model.network import Scatr
@@ -32,7 +32,12 @@ class ModelCard(msgspec.Struct, frozen=True):
     groups: Annotated[int, msgspec.Meta(ge=1, le=1024)]  # query groups in training
     interval: float  # median seconds between training frames
     config: str = ""  # the whole recipe as TOML, for the record
+    images: ImageFormat = msgspec.field(default_factory=ImageFormat)
     version: int = VERSION
+
+    @property
+    def input_format(self) -> InputFormat:
+        return self.images if self.model.sensor == "camera" else self.points
 
     def build(self) -> Scatr:
         """An untrained model of this shape."""

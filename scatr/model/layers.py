@@ -2,6 +2,8 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import cast
 
 from torch import Tensor, nn
@@ -53,3 +55,20 @@ class ConvNormRelu(nn.Sequential):
 def conv_block(in_width: int, width: int, kernel: int = 3, stride: int = 1) -> ConvNormRelu:
     conv = nn.Conv2d(in_width, width, kernel, stride, padding=kernel // 2, bias=False)
     return ConvNormRelu(conv, nn.BatchNorm2d(width))
+
+
+def conv_stages(in_width: int, widths: Sequence[int], depths: Sequence[int]) -> nn.ModuleList:
+    """Each stage after the first halves the map."""
+    stages = nn.ModuleList()
+    for index, (width, depth) in enumerate(zip(widths, depths, strict=True)):
+        first = conv_block(in_width, width, stride=2 if index else 1)
+        stages.append(nn.Sequential(first, *(conv_block(width, width) for _ in range(depth - 1))))
+        in_width = width
+    return stages
+
+
+def top_down(levels: list[Tensor]) -> list[Tensor]:
+    """A feature pyramid: add each level, in place, to the finer one before it."""
+    for fine, coarse in reversed(list(pairwise(levels))):
+        fine += F.interpolate(coarse, size=fine.shape[2:])
+    return levels

@@ -1,31 +1,26 @@
 """The LiDAR backbones: points in, BEV pyramid out."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from scatr import ops
+from scatr.model.backbone import Backbone, PointBatch
 from scatr.model.bev import BevAttention, BevPyramid, PyramidPacker
-from scatr.model.layers import conv_block
+from scatr.model.layers import conv_block, conv_stages, top_down
+from scatr.model.pretrained import load_backbone
 from scatr.model.second import Second
 from scatr.model.settings import ModelSettings
 from scatr.model.sparse_encoder import SparseEncoder
 
 
-class PointBatch(NamedTuple):
-    points: Tensor  # float32 [P, 5]: x, y, z, intensity in 0..255, age in seconds
-    samples: Tensor  # int32 [P]: the sample that each point belongs to
-    size: int  # B
-
-
-class LidarBackbone(nn.Module):
-    """What both backbones share. A backbone also says how queries read its features."""
+class LidarBackbone(Backbone):
+    """What both backbones share."""
 
     def __init__(self, settings: ModelSettings, levels: int) -> None:
-        super().__init__()
-        self.settings = settings
+        super().__init__(settings)
         self.levels = levels
         self.pack = PyramidPacker(settings)
 
@@ -94,12 +89,7 @@ class PillarBackbone(LidarBackbone):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings, levels=len(settings.bev_widths))
         self.encoder = PillarEncoder(settings)
-        self.stages = nn.ModuleList()
-        in_width = settings.encoder_widths[-1]
-        for index, (width, depth) in enumerate(zip(settings.bev_widths, settings.bev_depths, strict=True)):
-            first = conv_block(in_width, width, stride=2 if index else 1)
-            self.stages.append(nn.Sequential(first, *(conv_block(width, width) for _ in range(depth - 1))))
-            in_width = width
+        self.stages = conv_stages(settings.encoder_widths[-1], settings.bev_widths, settings.bev_depths)
         self.laterals = nn.ModuleList(
             nn.Conv2d(width, settings.feature_width, 1) for width in settings.bev_widths
         )
@@ -111,8 +101,7 @@ class PillarBackbone(LidarBackbone):
         for stage, lateral in zip(self.stages, self.laterals, strict=True):
             bev = stage(bev)
             levels.append(lateral(bev))
-        for fine, coarse in reversed(list(pairwise(levels))):
-            fine += nn.functional.interpolate(coarse, size=fine.shape[2:])
+        levels = top_down(levels)
         return self.pack([self.blend(levels[0]), *levels[1:]])
 
 
@@ -121,11 +110,9 @@ class SparseBackbone(LidarBackbone):
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings, levels=3)
-        x, y, z = (
-            round(extent / size) for extent, size in zip(settings.extent, settings.voxel_size, strict=True)
-        )
+        grid = ops.grid_shape(settings.voxel_size, settings.point_range)
         width = settings.feature_width
-        self.encoder = SparseEncoder(5, settings.encoder_widths, (z, y, x))
+        self.encoder = SparseEncoder(5, settings.encoder_widths, grid)
         self.second = Second(self.encoder.out_channels, settings.bev_widths, settings.bev_depths, width)
         self.neck = nn.ModuleList(
             [
@@ -134,16 +121,12 @@ class SparseBackbone(LidarBackbone):
                 conv_block(width, width, stride=2),
             ]
         )
-        self.frozen = settings.freeze_backbone and settings.backbone_checkpoint != "none"
-        self.encoder.requires_grad_(not self.frozen)
-        self.second.requires_grad_(not self.frozen)
 
-    def train(self, mode: bool = True) -> "SparseBackbone":
-        super().train(mode)
-        if self.frozen:  # batch norm keeps the checkpoint's statistics too
-            self.encoder.eval()
-            self.second.eval()
-        return self
+    def pretrained_parts(self) -> list[nn.Module]:
+        return [self.encoder, self.second]
+
+    def load_pretrained(self, source: str) -> str:
+        return load_backbone(Path(source).expanduser(), self.encoder, self.second)
 
     def forward(self, batch: PointBatch) -> BevPyramid:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen):

@@ -6,12 +6,19 @@ import torch
 from torch import Tensor, nn
 
 from scatr.model.anchors import HeatmapAnchors, LearnedAnchors
+from scatr.model.backbone import Backbone, Seen
 from scatr.model.boxes import STATE_SIZE
+from scatr.model.camera import CameraBackbone
 from scatr.model.decoder import BoxEmbedding, DecoderLayer
-from scatr.model.lidar import PillarBackbone, PointBatch, SparseBackbone
+from scatr.model.lidar import PillarBackbone, SparseBackbone
 from scatr.model.queries import Memory, Motion, NoisyQueries, Predictions, Queries
 from scatr.model.settings import ModelSettings
 
+BACKBONES: dict[str, type[Backbone]] = {
+    "pillars": PillarBackbone,
+    "sparse": SparseBackbone,
+    "camera": CameraBackbone,
+}
 INCUMBENCY = 2.0  # a track query counts as this much stronger than a proposal of the same confidence
 
 
@@ -32,9 +39,9 @@ class Scatr(nn.Module):
     def __init__(self, settings: ModelSettings, classes: int, groups: int = 1) -> None:
         super().__init__()
         self.settings = settings
-        self.backbone = (
-            PillarBackbone(settings) if settings.backbone == "pillars" else SparseBackbone(settings)
-        )
+        self.backbone = BACKBONES[settings.backbone](settings)
+        for part in self.backbone.pretrained_parts():
+            part.requires_grad_(not self.backbone.frozen)
         self.anchors = (
             HeatmapAnchors(settings, groups, classes)
             if settings.anchors == "heatmap"
@@ -57,9 +64,9 @@ class Scatr(nn.Module):
         return Memory(Queries(zeros(*shape, self.settings.width), zeros(*shape, STATE_SIZE)), zeros(shape))
 
     def forward(
-        self, points: PointBatch, motion: Motion, memory: Memory, noisy: NoisyQueries | None = None
+        self, seen: Seen, motion: Motion, memory: Memory, noisy: NoisyQueries | None = None
     ) -> FrameOutput:
-        return self.decode(self.backbone(points), motion, memory, noisy)
+        return self.decode(self.backbone(seen), motion, memory, noisy)
 
     def decode(
         self, pyramid: object, motion: Motion, memory: Memory, noisy: NoisyQueries | None

@@ -13,23 +13,25 @@ MAX_BEV_CELLS = 2048 * 2048
 
 
 class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
-    # "pillars" is small and quick; "sparse" is the paper's voxel encoder and SECOND network.
-    backbone: Literal["pillars", "sparse"] = "pillars"
-    # An mmdetection3d checkpoint to start the sparse backbone from, or "none" to train it from scratch.
+    # "pillars" is small and quick; "sparse" is the paper's voxel encoder and SECOND network; "camera" is a
+    # ResNet over images.
+    backbone: Literal["pillars", "sparse", "camera"] = "pillars"
+    # Weights to start from, or "none": an mmdetection3d checkpoint for the sparse backbone, and a ResNet's
+    # folder or name on huggingface.co for the camera one.
     backbone_checkpoint: str = ""
     # Keep the weights of `backbone_checkpoint` fixed.
     freeze_backbone: bool = False
     # x0, y0, z0, x1, y1, z1 in the sensor frame. Points and labels outside are ignored.
     point_range: tuple[float, float, float, float, float, float] = (-51.2, -51.2, -3.0, 51.2, 51.2, 3.0)
-    # Points are first averaged in voxels of this size, by either backbone.
+    # Points are first averaged in voxels of this size, by either LiDAR backbone.
     voxel_size: tuple[Metres, Metres, Metres] = (0.2, 0.2, 0.2)
     # Points averaged per voxel; 0 for all.
     max_voxel_points: Annotated[int, Meta(ge=0)] = 0
     # Voxels kept per frame, in training and after it; 0 for all.
     max_voxels: tuple[Annotated[int, Meta(ge=0)], Annotated[int, Meta(ge=0)]] = (0, 0)
-    # The side of a pillar, which is the finest BEV cell of the pillar backbone.
+    # The side of a pillar, which is the finest BEV cell of the pillar and camera backbones.
     pillar_size: Metres = 0.8
-    # Widths of the pillar network's layers, or of the sparse encoder's stages.
+    # Widths of the pillar network's layers, or of the sparse encoder's or the ResNet's stages.
     encoder_widths: Counts = (32, 32)
     # Widths of the BEV network's stages; each stage after the first halves the map.
     bev_widths: Counts = (32, 64, 96)
@@ -39,6 +41,15 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
     feature_width: Count = 32
     # Add a learned function of position to the pyramid.
     position_embedding: bool = False
+
+    # The ResNet: the width of its stem, the blocks in each stage, and their kind.
+    resnet_stem: Count = 16
+    resnet_depths: Counts = (1, 1)
+    resnet_block: Literal["basic", "bottleneck"] = "basic"
+    # End each level of the image pyramid with a 3 x 3 convolution.
+    blend_image_levels: bool = False
+    # The z at which images are sampled over each BEV cell, for heatmap anchors.
+    lift_heights: Annotated[tuple[float, ...], Meta(min_length=1, max_length=16)] = (-2.2, -1.7, -1.1, -0.3)
 
     # Anchors are the peaks of a class heatmap, or are learned from k-means centres of the labels.
     anchors: Literal["heatmap", "learned"] = "heatmap"
@@ -72,12 +83,21 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("bev_widths and bev_depths must be equally long")
         if not all(0 < extent < 1e5 for extent in self.extent):
             raise ValueError("point_range must be x0, y0, z0, x1, y1, z1 with each end above its start")
-        cell = self.pillar_size if self.backbone == "pillars" else min(self.voxel_size[:2])
+        if self.backbone == "camera" and len(self.encoder_widths) != len(self.resnet_depths):
+            raise ValueError("encoder_widths and resnet_depths must be equally long")
+        if self.backbone == "camera" and self.feature_width % self.heads:
+            raise ValueError("feature_width must be a multiple of heads")
+        sparse = self.backbone == "sparse"
+        cell = min(self.voxel_size[:2]) if sparse else self.pillar_size
         if self.extent[0] / cell * self.extent[1] / cell > MAX_BEV_CELLS:
             raise ValueError(f"point_range holds more than the limit of {MAX_BEV_CELLS:,} cells of {cell} m")
-        side = cell if self.backbone == "pillars" else cell * 2 ** (len(self.encoder_widths) - 1)
+        side = cell * 2 ** (len(self.encoder_widths) - 1) if sparse else cell
         if self.anchors == "heatmap" and self.extent[0] / side * self.extent[1] / side < self.queries:
             raise ValueError(f"point_range holds fewer heatmap cells of {side} m than there are queries")
+
+    @property
+    def sensor(self) -> Literal["lidar", "camera"]:
+        return "camera" if self.backbone == "camera" else "lidar"
 
     @property
     def queries(self) -> int:

@@ -1,15 +1,16 @@
-"""The model run frame after frame on merged points: the core of the `Tracker`, and of validation."""
+"""The model run frame after frame on merged points or on images: the core of the `Tracker`, and of validation."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from scatr.device import autocast
+from scatr.data.images import Views
+from scatr.device import autocast, to_device
 from scatr.geometry import boxes_to_world, relative_pose
+from scatr.model.backbone import batch_of
 from scatr.model.boxes import decode_boxes
 from scatr.model.file import ModelCard
-from scatr.model.lidar import PointBatch
 from scatr.model.network import Scatr
 from scatr.model.queries import Memory, Motion, Predictions
 from scatr.tracking.identities import Identities
@@ -22,6 +23,7 @@ class FollowedFrame:
 
     world_from_lidar: np.ndarray
     time: float
+    continues: bool  # False if the tracks started afresh
     predictions: Predictions  # [N, ...], of the last layer, in the sensor frame and on the CPU
     identities: Identities
     carried: np.ndarray  # int64 [T]: the queries that become the next frame's first T
@@ -37,29 +39,28 @@ class Follower:
 
     @torch.inference_mode()
     def follow(
-        self, points: np.ndarray, world_from_lidar: np.ndarray, time: float, previous: FollowedFrame | None
+        self, seen: np.ndarray | Views, world_from_lidar: np.ndarray, time: float, previous: FollowedFrame | None
     ) -> FollowedFrame:
-        """`points` is float32 [P, 5], as `merge_sweeps` gives them."""
+        """`seen` is points as `merge_sweeps` gives them, or images."""
         known = Identities.blank(len(self.card.class_names), previous.identities.next_id if previous else 0)
         # Whole microseconds, so that the size of the timestamps changes no bit.
         elapsed = round(time - previous.time, 6) if previous else 0.0
-        if previous and elapsed <= max(self.card.tracking.max_gap, 2 * self.card.interval):
+        continues = bool(previous) and elapsed <= max(self.card.tracking.max_gap, 2 * self.card.interval)
+        if previous and continues:
             memory, known = previous.memory, previous.identities.take(previous.carried)
             motion = self._motion(relative_pose(world_from_lidar, previous.world_from_lidar), elapsed, True)
         else:
             memory, motion = self.model.blank_memory(1, 1), self._motion(np.eye(4), 0.0, False)
 
-        cloud = torch.from_numpy(points).to(self.device, non_blocking=True)
         with autocast(self.device, self.precision):
-            output = self.model(
-                PointBatch(cloud, cloud.new_zeros(len(cloud), dtype=torch.int32), 1), motion, memory
-            )
+            output = self.model(to_device(batch_of([seen]), self.device), motion, memory)
         carried = output.ranks.topk(self.card.model.track_queries).indices
         predictions = Predictions(*(values[-1, 0, 0].cpu() for values in output.layers))
         identities = known.update(predictions.logits.sigmoid().numpy(), elapsed, self.card.tracking)
         return FollowedFrame(
             world_from_lidar,
             time,
+            continues,
             predictions,
             identities,
             carried[0, 0].cpu().numpy(),

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from scatr.data.images import frame_views
+from scatr.data.inputs import check_inputs
 from scatr.data.scene import Scene
-from scatr.data.sweeps import Sweep, check_files, sweeps_of_frame
+from scatr.data.sweeps import Sweep, sweeps_of_frame
 from scatr.metrics import Submission
 from scatr.ranks import Ranks
 from scatr.tracking.track_lists import frames_by_token
@@ -25,7 +27,7 @@ def track_scenes(
     after_frame: Callable[[Scene, int], None] = lambda scene, frame: None,
 ) -> Results | None:
     """Every rank tracks its share of the scenes, and the first one gets all the results."""
-    check_files(scenes, tracker.card.points)
+    check_inputs(scenes, tracker.card.input_format)
     tracks: dict[str, list[Tracks]] = {}
     detections: dict[str, Tracks] = {}
     for scene in ranks.share(scenes):
@@ -48,8 +50,19 @@ def track_scenes(
 
 
 def track_scene(tracker: Tracker, scene: Scene) -> Iterator[Tracks]:
-    """Each frame's tracks. Only the sweeps that the model merges are read."""
+    """Each frame's tracks."""
     tracker.reset()
+    return (_track_images if tracker.card.model.sensor == "camera" else _track_sweeps)(tracker, scene)
+
+
+def _track_images(tracker: Tracker, scene: Scene) -> Iterator[Tracks]:
+    for frame in range(len(scene)):
+        views = frame_views(scene, frame, tracker.card.images)
+        yield tracker.follow(views, scene.world_from_lidar(frame), int(scene.times_us[frame]) / 1e6)
+
+
+def _track_sweeps(tracker: Tracker, scene: Scene) -> Iterator[Tracks]:
+    """Only the sweeps that the model merges are read, and each of them once."""
     source, unread = scene.sweeps, 0
     for frame in range(len(scene)):
         needed = sweeps_of_frame(scene, frame, tracker.card.points)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from scatr.data.images import Views, make_views
 from scatr.data.points import check_intensity
 from scatr.data.poses import MAX_SECONDS
 from scatr.data.sensor import MODEL_HEADING_DEG, MODEL_HEIGHT_M, Sensor, with_settings
@@ -29,7 +30,7 @@ _MAX_FLOAT32_M = 1e5  # from here on float32 rounds to the centimetre or worse
 
 
 class Tracker:
-    """Follows the objects in one sensor's sweeps, given in order of time.
+    """Follows the objects in one sensor's sweeps, or in a rig's images, given in order of time.
 
     `points` is [N, 3 or more] (x, y, z, intensity) in the sensor frame, as a numpy, torch or CuPy array.
     `world_from_lidar` is the sensor's pose [4, 4], and `timestamp` is in seconds. Both arrays are copied.
@@ -85,18 +86,43 @@ class Tracker:
         """Store a sweep and advance the tracks to it -> the objects in view, in the world frame."""
         return self.advance([self._checked(points, world_from_lidar, timestamp)])
 
+    def step_images(
+        self, images: Any, intrinsics: Any, camera_from_lidar: Any, world_from_lidar: Any, timestamp: float
+    ) -> Tracks:
+        """`step` for a camera model: C images, uint8 [height, width, 3], with matrices [C, 3, 3] and [C, 4, 4].
+
+        No LiDAR need exist. Its frame is any that is level and fixed to the rig, at the stated height.
+        """
+        self._require_sensor("camera", "step")
+        time, pose = self._checked_time(timestamp), self._checked_pose(world_from_lidar)
+        views = make_views(
+            [_on_host(image, "an image") for image in images],
+            _on_host(intrinsics, "intrinsics"),
+            _on_host(camera_from_lidar, "camera_from_lidar"),
+            self.card.images,
+        )
+        projections = views.image_from_lidar @ self._sensor.world_from_lidar(np.eye(4))
+        views = Views(views.images, projections.astype(np.float32))
+        return self.follow(views, self._sensor.world_from_lidar(pose), time)
+
     def advance(self, sweeps: Sequence[Sweep]) -> Tracks:
         """`step` to the last of some sweeps that a `Scene` has already checked and converted."""
         history = self._history(sweeps)
         points, pose, time = history[-1]
         if self.card.points.intensity and len(points) and not points[:, 3].any():
             self._warn_once("The points have no intensity, but the model reads it: expect worse tracks")
-        frame = self._follower.follow(merge_sweeps(history, self.card.points), pose, time, self.frame)
-        gap = round(time - self.frame.time, 6) if self.frame else 0
-        if gap > max(self.card.tracking.max_gap, 2 * self.card.interval):
+        tracks = self.follow(merge_sweeps(history, self.card.points), pose, time)
+        self._sweeps = history
+        return tracks
+
+    def follow(self, seen: np.ndarray | Views, world_from_lidar: np.ndarray, time: float) -> Tracks:
+        """Advance the tracks to a frame that is already in the model's input format."""
+        frame = self._follower.follow(seen, world_from_lidar, time, self.frame)
+        if self.frame and not frame.continues:
+            gap = time - self.frame.time
             self._warn_once("Tracks start afresh after long gaps, like this of %g s (times are seconds)", gap)
             self._restart_linker()
-        self._sweeps, self.frame = history, frame
+        self.frame = frame
         return self._linked(self._follower.tracks(frame), time)
 
     def detections(self) -> Tracks:
@@ -122,7 +148,12 @@ class Tracker:
         # Indexing copies, so that a caller who edits the result does not edit the linker's memory.
         return dataclasses.replace(tracks, ids=ids)[np.arange(len(ids))]
 
+    def _require_sensor(self, sensor: str, instead: str) -> None:
+        if self.card.model.sensor != sensor:
+            raise ScatrError(f"this is a {self.card.model.sensor} model: call {instead}")
+
     def _checked(self, points: Any, world_from_lidar: Any, timestamp: float) -> Sweep:
+        self._require_sensor("lidar", "step_images")
         time, pose = self._checked_time(timestamp), self._checked_pose(world_from_lidar)
         cloud = self._sensor.lidar_points(_on_host(points, "points"))
         if self.card.points.intensity:
@@ -138,9 +169,10 @@ class Tracker:
             raise ScatrError(
                 f"the timestamp is {time}; it must be seconds, not milli-, micro- or nanoseconds"
             )
-        if self._sweeps and time <= self._sweeps[-1].time:
+        latest = self._sweeps[-1] if self._sweeps else self.frame
+        if latest and time <= latest.time:
             raise ScatrError(
-                f"time must run forwards, but {time} follows {self._sweeps[-1].time}. "
+                f"time must run forwards, but {time} follows {latest.time}. "
                 "Give each sweep once, to add_sweep or to step, and call reset() before a new recording."
             )
         return time
@@ -171,7 +203,8 @@ class Tracker:
 
 def _on_host(array: Any, name: str) -> np.ndarray:
     if isinstance(array, torch.Tensor):
-        return array.detach().to("cpu", torch.promote_types(array.dtype, torch.float32)).numpy()
+        array = array.detach().cpu()
+        return (array.float() if array.dtype == torch.bfloat16 else array).numpy()
     try:
         return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)
     except ValueError as error:

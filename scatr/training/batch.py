@@ -3,23 +3,21 @@
 import os
 import signal
 from collections.abc import Generator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from scatr.data.clips import ClipStream
 from scatr.data.sample import Sample
+from scatr.device import to_device
 from scatr.errors import ScatrError
+from scatr.model.backbone import Seen, batch_of
 from scatr.model.boxes import encode_boxes
-from scatr.model.lidar import PointBatch
 from scatr.model.queries import Motion
 from scatr.training.assignment import NO_ID
-
-T = TypeVar("T")
 
 
 class Objects(NamedTuple):
@@ -31,14 +29,9 @@ class Objects(NamedTuple):
 
 
 class Batch(NamedTuple):
-    points: PointBatch
+    seen: Seen
     motion: Motion
     objects: Objects
-
-
-def to_device(value: T, device: torch.device) -> T:
-    """Move every tensor in nested tuples and lists."""
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), value)
 
 
 def pad_objects(samples: Sequence[Sample]) -> Objects:
@@ -57,18 +50,12 @@ def pad_objects(samples: Sequence[Sample]) -> Objects:
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
-    owners = np.repeat(np.arange(len(samples), dtype=np.int32), [len(sample.seen) for sample in samples])
-    points = np.concatenate([sample.seen for sample in samples])
     motion = Motion(
         torch.from_numpy(np.stack([sample.current_from_previous for sample in samples])),
         torch.tensor([sample.elapsed for sample in samples], dtype=torch.float32),
         torch.tensor([not sample.starts_clip for sample in samples]),
     )
-    return Batch(
-        PointBatch(torch.from_numpy(points), torch.from_numpy(owners), len(samples)),
-        motion,
-        pad_objects(samples),
-    )
+    return Batch(batch_of([sample.seen for sample in samples]), motion, pad_objects(samples))
 
 
 class _Steps(Dataset):

@@ -14,9 +14,7 @@ from scatr.errors import ScatrError
 from scatr.geometry import boxes_to_sensor
 from scatr.model.anchors import LearnedAnchors
 from scatr.model.file import ModelCard, read_model_file
-from scatr.model.lidar import SparseBackbone
 from scatr.model.network import Scatr
-from scatr.model.pretrained import load_backbone
 from scatr.training.plan import Plan
 from scatr.training.run_folder import RESUME_FILE
 
@@ -28,8 +26,8 @@ KMEANS_FRAMES = 2000
 def check_start(config: Config) -> None:
     model = config.model
     if model.backbone_checkpoint not in ("", "none"):
-        if model.backbone != "sparse":
-            raise ScatrError('model.backbone_checkpoint needs model.backbone = "sparse"')
+        if model.backbone == "pillars":
+            raise ScatrError('model.backbone_checkpoint needs model.backbone = "sparse" or "camera"')
     elif model.freeze_backbone and not model.backbone_checkpoint:
         raise ScatrError(
             "this recipe freezes a pretrained backbone: add model.backbone_checkpoint=FILE, "
@@ -38,7 +36,7 @@ def check_start(config: Config) -> None:
 
 
 def inherit_model(config: Config, keep: Sequence[str], folder: Path | None = None) -> Config:
-    """With `train.start_from`, take that model's shape and point format, except for the keys in `keep`.
+    """With `train.start_from`, take that model's shape and input format, except for the keys in `keep`.
 
     A run that resumes in `folder` takes them from its own checkpoint, as the source may be gone by then.
     """
@@ -46,8 +44,8 @@ def inherit_model(config: Config, keep: Sequence[str], folder: Path | None = Non
         return config
     own = folder and folder / RESUME_FILE
     card = read_model_file(own if own and own.exists() else config.train.start_from)[0]
-    stored = config_values(Config(model=card.model, points=card.points))
-    inherited = (key for key in stored if key.startswith(("model.", "points.")) and key not in keep)
+    stored = config_values(Config(model=card.model, points=card.points, images=card.images))
+    inherited = (key for key in stored if key.startswith(("model.", "points.", "images.")) and key not in keep)
     return with_values(config, {key: stored[key] for key in inherited})
 
 
@@ -57,9 +55,8 @@ def initial_model(config: Config, plan: Plan) -> Scatr:
     if config.train.start_from:
         _load_other_run(model, plan.card, config.train.start_from)
         return model
-    if isinstance(model.backbone, SparseBackbone) and config.model.backbone_checkpoint not in ("", "none"):
-        path = Path(config.model.backbone_checkpoint).expanduser()
-        log.info("%s", load_backbone(path, model.backbone.encoder, model.backbone.second))
+    if config.model.backbone_checkpoint not in ("", "none"):
+        log.info("%s", model.backbone.load_pretrained(config.model.backbone_checkpoint))
     if isinstance(model.anchors, LearnedAnchors):
         centres = _label_centres(plan.train_scenes, plan.card)
         count = min(len(centres), len(model.anchors.boxes))  # any others stay where chance put them

@@ -13,12 +13,12 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from scatr.config import Config
 from scatr.data.cache import digest
 from scatr.data.clips import ClipStream
-from scatr.device import autocast
+from scatr.device import autocast, to_device
 from scatr.errors import ScatrError
 from scatr.model.file import read_model_file, save_model
 from scatr.model.network import Scatr
 from scatr.ranks import Ranks, replicate
-from scatr.training.batch import Batch, load_steps, to_device
+from scatr.training.batch import Batch, load_steps
 from scatr.training.objective import Objective
 from scatr.training.optimizer import ScheduledOptimizer
 from scatr.training.plan import Plan
@@ -53,7 +53,7 @@ class Learner:
         stream = ClipStream(
             plan.train_scenes,
             plan.card.class_names,
-            config.points,
+            plan.card.input_format,
             plan.clips,
             config.model.point_range,
             seed=config.train.seed,

@@ -143,7 +143,7 @@ class _Session:
         save_model(self.folder / MODEL_FILE, learner.plan.card, learner.model)
         if result:
             learner.best_score = result.figures()["AMOTA"]
-            write_submission(self.folder / TRACKS_FILE, result.tracks)
+            write_submission(self.folder / TRACKS_FILE, result.tracks, learner.config.model.sensor)
             summary = {**result.summary(), "step": learner.step}
             write_atomically(self.folder / METRICS_FILE, json.dumps(summary, indent=2).encode())
 

@@ -54,7 +54,7 @@ class Objective(nn.Module):
         noisy = None
         if self.denoiser.groups:
             noisy, *noisy_labels = self.denoiser.draw(objects, tracks.noisy, continues)
-        output = model(batch.points, batch.motion, tracks.memory, noisy)
+        output = model(batch.seen, batch.motion, tracks.memory, noisy)
 
         count, carried = output.ranks.shape[-1], tracks.ids.shape[-1]
         ordinary = output.layers.part(0, count)

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from scatr.classes import DETECTION_CLASSES
 from scatr.config import Config, config_text
 from scatr.data import Dataset, Scene, open_dataset
+from scatr.data.inputs import check_inputs
 from scatr.data.settings import ClipSettings
-from scatr.data.sweeps import check_files
 from scatr.errors import ScatrError, some_of, suggestion
 from scatr.model.file import ModelCard
 from scatr.sim import cached_dataset
@@ -44,8 +44,7 @@ def make_plan(config: Config, processes: int) -> Plan:
         val_split = val_split or usual_val
     elif not val_split and dict(USUAL_SPLITS).get(train_split) in dataset.named_splits():
         val_split = dict(USUAL_SPLITS)[train_split]
-    train_scenes, val_scenes = _choose_scenes(dataset, train_split, val_split)
-    check_files(list({scene.name: scene for scene in train_scenes + val_scenes}.values()), config.points)
+    train_scenes, val_scenes = _choose_scenes(dataset, train_split, val_split, config.model.sensor)
 
     class_names = _choose_classes(config, dataset)
     pasted = {name: count for name, count in config.clips.paste.items() if name in class_names}
@@ -59,7 +58,9 @@ def make_plan(config: Config, processes: int) -> Plan:
         groups=1 + config.train.dropout_groups,
         interval=float(np.median(gaps)) if len(gaps) else 0.5,
         config=config_text(config),
+        images=config.images,
     )
+    check_inputs(list({scene.name: scene for scene in train_scenes + val_scenes}.values()), card.input_format)
     frames_per_step = config.train.batch_size * config.train.accumulate * processes
     steps = config.train.steps or math.ceil(
         config.train.epochs * sum(map(len, train_scenes)) / frames_per_step
@@ -81,9 +82,9 @@ def _choose_classes(config: Config, dataset: Dataset) -> tuple[str, ...]:
     return chosen
 
 
-def _choose_scenes(dataset: Dataset, train_split: str, val_split: str) -> tuple[list[Scene], list[Scene]]:
-    val_scenes = _validation_scenes(dataset, val_split)
-    train_scenes = dataset.select(train_split or None, need_points=True, need_labels=True)
+def _choose_scenes(dataset: Dataset, train_split: str, val_split: str, sensor: str) -> tuple[list[Scene], list[Scene]]:
+    val_scenes = _validation_scenes(dataset, val_split, sensor)
+    train_scenes = _usable_scenes(dataset, train_split or None, sensor)
     held_out = {scene.name for scene in val_scenes}
     if not train_split:
         train_scenes = [scene for scene in train_scenes if scene.name not in held_out]
@@ -108,12 +109,17 @@ def _usual_splits(dataset: Dataset) -> tuple[str, str]:
     return train, val if val in splits else ""
 
 
-def _validation_scenes(dataset: Dataset, split: str) -> list[Scene]:
+def _usable_scenes(dataset: Dataset, split: str | None, sensor: str) -> list[Scene]:
+    cameras = sensor == "camera"
+    return dataset.select(split, need_points=not cameras, need_images=cameras, need_labels=True)
+
+
+def _validation_scenes(dataset: Dataset, split: str, sensor: str) -> list[Scene]:
     """A partial download may hold none of a standard split; that is no reason not to train."""
     if split in ("", "none"):
         return []
     try:
-        return dataset.select(split, need_points=True, need_labels=True)
+        return _usable_scenes(dataset, split, sensor)
     except ScatrError as error:
         if split not in {val for _, val in USUAL_SPLITS}:
             raise

@@ -1,0 +1,126 @@
+"""The camera backbone and its attention, against plain geometry and grid_sample."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from scipy.spatial.transform import Rotation
+from torch.nn.functional import grid_sample
+
+from scatr import ops
+from scatr.errors import ScatrError
+from scatr.model.boxes import encode_boxes
+from scatr.model.camera import CameraBackbone, GroundPlan
+from scatr.model.camera_attention import CameraAttention, CameraPyramid, box_points, project
+from scatr.model.settings import ModelSettings
+
+SETTINGS = ModelSettings(
+    backbone="camera",
+    point_range=(-12, -6, -3, 12, 10, 3),
+    pillar_size=2.0,
+    encoder_widths=(8, 16),
+    feature_width=8,
+    proposal_queries=4,
+    track_queries=4,
+    width=16,
+    heads=2,
+)
+
+
+def ring(yaws=(0.0, 0.9, 3.0)):
+    """Level cameras with a 90 degree view, of which the first two overlap: [1, 3, 3, 4]."""
+    view_from_ahead = np.array([[0.5, -0.5, 0], [0.5, 0, -0.5], [1, 0, 0]])
+    turns = view_from_ahead @ Rotation.from_euler("z", -np.array(yaws)[:, None]).as_matrix()
+    return torch.tensor(np.concatenate([turns, turns @ [[0.3], [-0.2], [0.1]]], axis=-1))[None].float()
+
+
+def sampled(maps, matrices, point):
+    """The mean of `maps` [cameras, F, h, w] at a point, over the cameras that see it."""
+    found = []
+    for image, matrix in zip(maps, matrices, strict=True):
+        *scaled, depth = matrix @ torch.cat([point, torch.ones(1)])
+        location = torch.stack(scaled) / depth
+        if depth > 0.1 and 0 <= location.min() <= location.max() <= 1:
+            found.append(grid_sample(image[None], 2 * location.view(1, 1, 1, 2) - 1, align_corners=False))
+    return torch.stack(found).mean(0).flatten() if found else torch.zeros(maps.shape[1])
+
+
+def test_points_behind_a_camera_or_outside_its_image_count_for_nothing():
+    # Ahead; where two cameras overlap; overhead; and in the first camera's own centre.
+    points = torch.tensor([[[10, -2, 0], [10, 5, 0], [1, 0, 20], [-0.3, 0.2, -0.1]]], requires_grad=True)
+    locations, shares = project(points, ring((0.0, 0.9)))
+    assert shares[0].tolist() == [[1, 0], [0.5, 0.5], [0, 0], [0, 0]]
+    assert project(-points[:, :1], ring((0.0,)))[1].item() == 0  # its mirror image would lie inside
+    locations.sum().backward()
+    assert points.grad[0, :2].abs().sum(-1).all()
+    assert not points.grad[0, 2:].any()
+
+
+def test_box_points_turn_and_scale_with_the_box():
+    box = encode_boxes(torch.tensor([[[1.0, 2, 3, 4, 2, 1, np.pi / 2]]]), torch.zeros(1, 1, 2))
+    front_left_top = box_points(box, torch.full((1, 1, 1, 3), 0.5))
+    assert front_left_top.flatten().tolist() == pytest.approx([0, 4, 3.5], abs=1e-5)
+
+
+def test_attention_equals_a_loop_over_points_levels_and_cameras():
+    torch.manual_seed(0)
+    attention, matrices = CameraAttention(SETTINGS, levels=2), ring()
+    torch.nn.init.normal_(attention.weights.weight)
+    levels = [torch.randn(3, 8, h, w, requires_grad=True) for h, w in ((6, 10), (3, 5))]
+    query = torch.randn(1, 6, 16, requires_grad=True)
+    boxes = (torch.randn(1, 6, 10) * torch.tensor([6, 6, *[0.7] * 8])).requires_grad_()
+    value = torch.cat([level.permute(0, 2, 3, 1).reshape(1, -1, 2, 4) for level in levels], dim=1)
+    sample = ops.SharedValue(value, [level.shape[2:] for level in levels for _ in range(3)])
+    ours = attention(CameraPyramid(sample, matrices, None, None), query, boxes)
+
+    learned = attention.offsets(query).view(1, 6, 6, 3).sigmoid() - 0.5
+    points = box_points(boxes, torch.cat([attention.fixed.expand(1, 6, 7, 3), learned], dim=2))
+    seen = [sampled(level, matrices[0], point) for box in points[0] for level in levels for point in box]
+    weights = attention.weights(query[0]).view(6, 2, 26).softmax(-1)
+    mixed = torch.einsum("qgp,qpgd->qgd", weights, torch.stack(seen).view(6, 26, 2, 4))
+    expected = attention.output(mixed.reshape(1, 6, 8))
+
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
+    upstream, leaves = torch.randn_like(ours), (*levels, query, boxes)
+    gradients = (torch.autograd.grad(output, leaves, upstream) for output in (ours, expected))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_each_cell_of_the_ground_plan_sees_what_stands_over_it():
+    torch.manual_seed(0)
+    plan, matrices, maps, gathered = GroundPlan(SETTINGS), ring(), torch.randn(3, 8, 6, 10), []
+    plan.merge.register_forward_pre_hook(lambda _, inputs: gathered.extend(inputs))
+    assert plan(maps.permute(0, 2, 3, 1).reshape(1, -1, 8), [(6, 10)] * 3, matrices).shape == (1, 8, 8, 12)
+    for row, column in ((0, 11), (6, 9), (3, 0)):
+        centres = torch.tensor([[-11 + 2 * column, -5 + 2 * row, z] for z in SETTINGS.lift_heights])
+        expected = torch.cat([sampled(maps, matrices[0], centre) for centre in centres])
+        assert expected.any()
+        torch.testing.assert_close(gathered[0][0, row * 12 + column], expected, atol=1e-5, rtol=1e-4)
+
+
+def classifier(widths):
+    shape = {"embedding_size": 16, "hidden_sizes": widths, "depths": [1] * len(widths), "layer_type": "basic"}
+    return transformers.ResNetForImageClassification(transformers.ResNetConfig(**shape)).eval()
+
+
+def test_a_classifiers_weights_load_from_a_folder(tmp_path):
+    source, backbone, pixels = classifier([8, 16]), CameraBackbone(SETTINGS).eval(), torch.randn(1, 3, 32, 32)
+    source.save_pretrained(tmp_path)
+    assert "Loaded all" in backbone.load_pretrained(str(tmp_path))
+    expected = source.resnet(pixels).last_hidden_state
+    torch.testing.assert_close(backbone.resnet(pixels).feature_maps[-1], expected)
+
+
+@pytest.mark.parametrize("widths", [[8, 24], [8, 16, 16]])
+def test_another_resnet_is_refused(widths, tmp_path):
+    classifier(widths).save_pretrained(tmp_path)
+    with pytest.raises(ScatrError, match="is not the ResNet"):
+        CameraBackbone(SETTINGS).load_pretrained(str(tmp_path))
+
+
+def test_pickled_weights_are_not_read(tmp_path):
+    source = classifier([8, 16])
+    source.config.save_pretrained(tmp_path)
+    torch.save(source.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(ScatrError, match="safetensors"):
+        CameraBackbone(SETTINGS).load_pretrained(str(tmp_path))

@@ -1,0 +1,25 @@
+"""A short seeded run of the demo's recipe, which fails if the model stops learning to track."""
+
+import json
+
+import torch
+
+from scatr.config import load_config
+from scatr.ranks import Ranks
+from scatr.training.loop import train
+from scatr.training.run_folder import METRICS_FILE
+
+SHORT = (
+    *("sim.scenes=8", "sim.val_scenes=2", "sim.frames=10", "clips.paste={}", "data.classes=car,pedestrian"),
+    *("model.point_range=-32,-32,-3,32,32,3", "model.proposal_queries=32", "model.track_queries=40"),
+    *("model.encoder_widths=32,32", "model.bev_widths=32,32", "model.bev_depths=1,2", "model.feature_width=32"),
+    *("train.steps=400", "train.validations=1"),
+)
+
+
+def test_the_demo_learns_to_follow_cars_in_unseen_scenes(tmp_path):
+    train(load_config("demo", SHORT), tmp_path, torch.device("cpu"), Ranks())
+    metrics = json.loads((tmp_path / METRICS_FILE).read_bytes())
+    cars = {name: values["car"] for name, values in metrics["label_metrics"].items()}
+    assert cars["amota"] > 0.25
+    assert cars["ids"] < 0.15 * cars["tp"]  # a detector that forgot its tracks would switch at every match
