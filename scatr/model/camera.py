@@ -69,7 +69,9 @@ class GroundPlan(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width, heights = settings.feature_width, torch.tensor(settings.lift_heights)
-        columns, rows = self.size = [max(round(side / settings.pillar_size), 1) for side in settings.extent[:2]]
+        columns, rows = self.size = [
+            max(round(side / settings.pillar_size), 1) for side in settings.extent[:2]
+        ]
         x, y = (
             settings.point_range[axis] + (torch.arange(count) + 0.5) * settings.extent[axis] / count
             for axis, count in enumerate(self.size)

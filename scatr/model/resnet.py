@@ -35,7 +35,9 @@ def load_resnet(source: str, resnet: nn.Module) -> str:
         cause = str(error).strip().partition("\n")[0]
         raise ScatrError(f"model.backbone_checkpoint: cannot load a ResNet from {source}: {cause}") from error
     ours = resnet.state_dict()
-    theirs = {name: value for name, value in loaded.state_dict().items() if name not in report["missing_keys"]}
+    theirs = {
+        name: value for name, value in loaded.state_dict().items() if name not in report["missing_keys"]
+    }
     shapes = ({(name, value.shape) for name, value in weights.items()} for weights in (ours, theirs))
     if differing := sorted({name for name, _ in set.symmetric_difference(*shapes)}):
         raise ScatrError(

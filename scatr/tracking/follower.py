@@ -1,4 +1,4 @@
-"""The model run frame after frame on merged points or on images: the core of the `Tracker`, and of validation."""
+"""The model run frame after frame on its inputs: the core of the `Tracker`, and of validation."""
 
 from dataclasses import dataclass
 
@@ -39,7 +39,11 @@ class Follower:
 
     @torch.inference_mode()
     def follow(
-        self, seen: np.ndarray | Views, world_from_lidar: np.ndarray, time: float, previous: FollowedFrame | None
+        self,
+        seen: np.ndarray | Views,
+        world_from_lidar: np.ndarray,
+        time: float,
+        previous: FollowedFrame | None,
     ) -> FollowedFrame:
         """`seen` is points as `merge_sweeps` gives them, or images."""
         known = Identities.blank(len(self.card.class_names), previous.identities.next_id if previous else 0)

@@ -89,7 +89,7 @@ class Tracker:
     def step_images(
         self, images: Any, intrinsics: Any, camera_from_lidar: Any, world_from_lidar: Any, timestamp: float
     ) -> Tracks:
-        """`step` for a camera model: C images, uint8 [height, width, 3], with matrices [C, 3, 3] and [C, 4, 4].
+        """`step` for a camera model: C uint8 images [height, width, 3], matrices [C, 3, 3] and [C, 4, 4].
 
         No LiDAR need exist. Its frame is any that is level and fixed to the rig, at the stated height.
         """

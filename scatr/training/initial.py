@@ -45,7 +45,9 @@ def inherit_model(config: Config, keep: Sequence[str], folder: Path | None = Non
     own = folder and folder / RESUME_FILE
     card = read_model_file(own if own and own.exists() else config.train.start_from)[0]
     stored = config_values(Config(model=card.model, points=card.points, images=card.images))
-    inherited = (key for key in stored if key.startswith(("model.", "points.", "images.")) and key not in keep)
+    inherited = (
+        key for key in stored if key.startswith(("model.", "points.", "images.")) and key not in keep
+    )
     return with_values(config, {key: stored[key] for key in inherited})
 
 

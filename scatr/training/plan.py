@@ -82,7 +82,9 @@ def _choose_classes(config: Config, dataset: Dataset) -> tuple[str, ...]:
     return chosen
 
 
-def _choose_scenes(dataset: Dataset, train_split: str, val_split: str, sensor: str) -> tuple[list[Scene], list[Scene]]:
+def _choose_scenes(
+    dataset: Dataset, train_split: str, val_split: str, sensor: str
+) -> tuple[list[Scene], list[Scene]]:
     val_scenes = _validation_scenes(dataset, val_split, sensor)
     train_scenes = _usable_scenes(dataset, train_split or None, sensor)
     held_out = {scene.name for scene in val_scenes}

@@ -83,7 +83,7 @@ def test_a_grid_saved_on_windows_reads_the_same(write_grid):
         ("", '[[rows]]\nname = "c\\nd"', "one line"),
         ("seeds = []", "", "seeds"),
         ("extends = 'grid.toml'", "", "extends itself"),
-        ("extends = 'table4'", "", "no such grid.*table3"),
+        ("extends = 'table9'", "", "no such grid.*table3"),
     ],
 )
 def test_faults_of_a_grid_are_named(write_grid, tmp_path, head, row, message):

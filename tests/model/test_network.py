@@ -31,7 +31,7 @@ def random_noisy():
 @torch.no_grad()
 def step(model, samples, memory, noisy=None):
     batch = collate(samples)
-    return model.eval()(batch.points, batch.motion, memory, noisy)
+    return model.eval()(batch.seen, batch.motion, memory, noisy)
 
 
 def changed(before, after):

@@ -10,6 +10,7 @@ import torch
 from scatr import ScatrError, Tracker
 from scatr.data.points import MAX_POINTS
 from scatr.geometry import make_pose, quaternion_from_yaw
+from scatr.model.file import load_model
 from tests.tracking.tiny import assert_same_tracks
 
 START = 1_700_000_000.0
@@ -109,10 +110,13 @@ def test_the_caller_may_reuse_its_arrays(tiny_run, linker):
 
 
 @pytest.mark.parametrize("rate", [10, 20])
-def test_fast_sensors_and_dropped_frames_keep_ids(tracker, rate):
-    frames = follow(tracker, np.array([0, 1, 2, 5, 6, 16]) / rate)
+def test_fast_sensors_and_dropped_frames_keep_ids(tiny_run, rate):
+    card, model = load_model(tiny_run)
+    model.track_layers[-1].heads.classify.bias.data[0] += 5  # all are cars, as a new class means a new ID
+    frames = follow(Tracker(card, model), np.array([0, 1, 2, 5, 6, 16]) / rate)
     assert all(np.isfinite(frame.boxes).all() for frame in frames)
-    assert all(np.intersect1d(frames[n].ids, frames[n + 1].ids).size for n in range(5))
+    kept = [np.intersect1d(frames[n].ids, frames[n + 1].ids).size for n in range(5)]
+    assert kept == [card.model.track_queries] * 5
 
 
 def test_only_the_latest_sweeps_count(tracker):

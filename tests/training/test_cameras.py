@@ -107,4 +107,6 @@ def test_the_papers_model_takes_a_step_on_the_real_images(real_data, tmp_path):
     assert batch.seen.images.shape == (1, 6, 256, 704, 3)
     learner.learn([batch])
     assert learner.is_finite()
-    assert not [name for name, weight in learner.model.backbone.named_parameters() if weight.equal(before[name])]
+    assert not [
+        name for name, weight in learner.model.backbone.named_parameters() if weight.equal(before[name])
+    ]

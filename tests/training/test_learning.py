@@ -12,7 +12,12 @@ from scatr.training.run_folder import METRICS_FILE
 SHORT = (
     *("sim.scenes=8", "sim.val_scenes=2", "sim.frames=10", "clips.paste={}", "data.classes=car,pedestrian"),
     *("model.point_range=-32,-32,-3,32,32,3", "model.proposal_queries=32", "model.track_queries=40"),
-    *("model.encoder_widths=32,32", "model.bev_widths=32,32", "model.bev_depths=1,2", "model.feature_width=32"),
+    *(
+        "model.encoder_widths=32,32",
+        "model.bev_widths=32,32",
+        "model.bev_depths=1,2",
+        "model.feature_width=32",
+    ),
     *("train.steps=400", "train.validations=1"),
 )
 

@@ -63,7 +63,7 @@ def test_the_losses_equal_the_plain_formulas(forgiven):
     samples[0].velocities[1] = np.nan
     batch, tracks = collate(samples), objective.no_tracks(model)
     with torch.no_grad():
-        output = model(batch.points, batch.motion, tracks.memory)
+        output = model(batch.seen, batch.motion, tracks.memory)
         output.layers.logits.normal_(-4, 2)
         output.layers.boxes[..., 3:].normal_()
         losses = objective(lambda *inputs: output, batch, tracks).losses
