@@ -66,7 +66,8 @@ class BoxTable:
 
 def read_box_table(path: Path) -> BoxTable:
     """Columns come in any order and letter case. Others are ignored, as are comments and blank lines."""
-    lines, texts, numbers = [], [], array("d")
+    lines: list[int] = []
+    texts, numbers = [], array("d")
     marks: set[str] = set()
     counts: Counter[str] = Counter()
     for line, cells in _rows(path):

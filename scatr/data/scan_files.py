@@ -84,7 +84,8 @@ def _read_pcd(file: BinaryIO) -> np.ndarray:
     check_count(metadata.points)
     if header["data"] == ["ascii"]:
         return _whole(_text_points(file, metadata.build_dtype().names or (), None), metadata.points)
-    cloud = PointCloud.from_fileobj(io.BytesIO(metadata.compose_header().encode() + file.read()))
+    content = io.BytesIO(metadata.compose_header().encode() + file.read())
+    cloud = PointCloud.from_fileobj(content)  # type: ignore[arg-type]  # any binary stream will do
     return _whole(cloud.pc_data, metadata.points)
 
 
