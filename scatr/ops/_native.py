@@ -201,13 +201,12 @@ def contiguous(array: Array, dtype: str | None = None) -> Array:
     return None if array is None else _library(array).contiguous(array, dtype)
 
 
-@cache  # numpy takes microseconds to print a dtype
-def _name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
+_numpy_name = cache(str)  # numpy takes microseconds to print a dtype
 
 
 def dtype_name(array: Array) -> str:
-    return _name(array.dtype)
+    dtype = array.dtype
+    return _numpy_name(dtype) if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
 def is_torch(array: Array) -> bool:

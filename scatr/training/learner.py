@@ -19,6 +19,7 @@ from scatr.model.file import read_model_file, save_model
 from scatr.model.network import Scatr
 from scatr.ranks import Ranks, replicate
 from scatr.training.batch import Batch, load_steps
+from scatr.training.compiled import compile_step
 from scatr.training.objective import Objective
 from scatr.training.optimizer import ScheduledOptimizer
 from scatr.training.plan import Plan
@@ -40,6 +41,8 @@ class Learner:
         self.model = model.to(device).train()
         self.objective = Objective(config.train, config.loss, plan.card.class_names, config.model.point_range)
         self.objective.to(device)
+        if config.train.compile:
+            compile_step(model, self.objective)
         self.optimizer = ScheduledOptimizer(model, config.train, plan.steps, plan.frames_per_step)
         self.parallel = replicate(model, device) if ranks.count > 1 else None
         self.tracks = [self.objective.no_tracks(model) for _ in range(config.train.accumulate)]

@@ -51,11 +51,21 @@ class Objective(nn.Module):
 
     def forward(self, model: Callable[..., FrameOutput], batch: Batch, tracks: LiveTracks) -> FrameResult:
         objects, continues = batch.objects, batch.motion.continues
-        noisy = None
+        noisy, noisy_labels = None, []
         if self.denoiser.groups:
             noisy, *noisy_labels = self.denoiser.draw(objects, tracks.noisy, continues)
         output = model(batch.seen, batch.motion, tracks.memory, noisy)
+        return self.score(output, objects, continues, tracks, noisy_labels)
 
+    def score(
+        self,
+        output: FrameOutput,
+        objects: Objects,
+        continues: Tensor,  # bool [B]
+        tracks: LiveTracks,
+        noisy_labels: list[NoisyLabels],  # in the detection layer and after it; empty without denoising
+    ) -> FrameResult:
+        """Everything after the model. Nothing is read back to the host."""
         count, carried = output.ranks.shape[-1], tracks.ids.shape[-1]
         ordinary = output.layers.part(0, count)
         is_track = (torch.arange(count, device=continues.device) < carried) & continues[:, None, None]
@@ -65,7 +75,7 @@ class Objective(nn.Module):
         if output.heatmap is not None:
             losses["heatmap"] = self.weights.heatmap * heatmap_loss(output.heatmap, objects, self.point_range)
         noisy_memory = tracks.noisy
-        if noisy is not None:
+        if noisy_labels:
             losses["denoising"] = self._denoising_loss(output.layers.part(count), objects, *noisy_labels)
             noisy_memory = self.denoiser.remember(output.queries.part(count), noisy_labels[-1])
 
