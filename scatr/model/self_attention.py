@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from scatr.model.dropout_attention import attend
 from scatr.model.settings import ModelSettings
 
 RIVAL_TERMS = 7
@@ -45,8 +46,7 @@ class SelfAttention(nn.Module):
         if self.log_rates is None:
             mask = None if allowed is None else allowed[:, None]
             dropout = self.dropout.p if self.training else 0.0
-            mixed = nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout)
-            mixed = mixed.transpose(1, 2).flatten(2)
+            mixed = attend(query, key, value, mask, dropout).transpose(1, 2).flatten(2)
         else:
             mixed = near_attention(query, key, value, standing, self.log_rates.exp(), allowed)
         return self.norm(features + self.dropout(self.output(mixed)))
