@@ -73,7 +73,7 @@ class ClipStream:
         self._paster = None
         if any(clips.paste.values()) and clips.paste_until > 0:
             if isinstance(input_format, ImageFormat):
-                raise ScatrError("paste: tracks can be pasted into points, not into images; leave it empty")
+                raise ScatrError("tracks can be pasted into points, not into images: add 'clips.paste={}'")
             self._paster = Paster(self.scenes, self.class_names, input_format, clips.paste)
 
     def sample(self, step: int, slot: int) -> Sample:

@@ -129,16 +129,17 @@ def _cut(image: Image.Image, image_format: ImageFormat, framing: Framing) -> tup
     (height, width), (full_width, full_height) = image_format.size, image.size
     wide = max(round(width * framing.zoom), 1)  # the whole image, resized
     high = max(round(full_height * wide / full_width), 1)
-    left, top = round(framing.pan * (wide - width)), high - height  # the view's corner in it
+    end = max(round(high * (1 - image_format.skip_bottom)), 1)
+    left, top = round(framing.pan * (wide - width)), end - height  # the view's corner in it
     x0, y0, x1 = max(left, 0), max(top, 0), min(left + width, wide)
 
     drafted = image.draft("RGB", (wide, high))  # a JPEG is then decoded at as little as an eighth of its size
     across, down = drafted[1][2:] if drafted else image.size
-    box = (x0 * across / wide, y0 * down / high, x1 * across / wide, down)
+    box = (x0 * across / wide, y0 * down / high, x1 * across / wide, min(end * down / high, down))
     coloured = image if image.mode == "RGB" else image.convert("RGB")
-    part = coloured.resize((x1 - x0, high - y0), Image.Resampling.BILINEAR, box)
+    part = coloured.resize((x1 - x0, end - y0), Image.Resampling.BILINEAR, box)
     if part.size != (width, height):
-        part = part.crop((left - x0, top - y0, left - x0 + width, high - y0))  # pads with black
+        part = part.crop((left - x0, top - y0, left - x0 + width, end - y0))  # pads with black
 
     x_scale, y_scale = wide / full_width, high / full_height
     view_from_pixel = np.array(

@@ -29,6 +29,8 @@ class ImageFormat(Struct, frozen=True, forbid_unknown_fields=True):
 
     # Height and width. An image is resized to this width, and its bottom rows are kept.
     size: tuple[_Pixels, _Pixels] = (256, 704)
+    # The share of an image's height that is first cut off its bottom: the bonnet, or the road just ahead.
+    skip_bottom: Annotated[float, Meta(ge=0, le=0.9)] = 0.0
 
 
 InputFormat = PointFormat | ImageFormat

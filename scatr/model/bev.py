@@ -96,7 +96,7 @@ class BevAttention(nn.Module):
         directions = torch.stack([angles.cos(), angles.sin()], dim=-1)
         start = directions[:, None, None] * torch.arange(points)[:, None].expand(levels, points, 1)
         with torch.no_grad():
-            self.values /= math.sqrt(settings.feature_width)
+            self.values.div_(math.sqrt(settings.feature_width))
             self.offsets.weight.zero_()
             self.offsets.bias.copy_(start.flatten())
             self.weights.weight.zero_()

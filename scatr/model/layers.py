@@ -43,7 +43,7 @@ class ConvNormRelu(nn.Sequential):
             return norm(conv(bev)).relu_()
         weight, shift = self.cache.get(self._fold, [conv.weight, *norm.parameters(), *norm.buffers()])
         convolve = F.conv_transpose2d if conv.transposed else F.conv2d
-        return convolve(bev, weight, shift, conv.stride, conv.padding).relu_()
+        return convolve(bev, weight, shift, conv.stride, cast(tuple[int, int], conv.padding)).relu_()
 
     def _fold(self) -> tuple[Tensor, Tensor]:
         conv, norm = self.parts

@@ -113,11 +113,12 @@ def test_pixels_follow_the_projection(scenes, tmp_path, seed):
     pose = scenes[0].world_from_lidar(0)[None, None]
     cameras = Cameras(tmp_path, ("a",), ["blob"], np.zeros((1, 1, 2), int), LENS[None, None], pose)
     size = [(64, 128), (128, 352), (400, 704)][seed // 4]
+    image_format = ImageFormat(size, skip_bottom=random.choice([0, 0.05]))
     framing = Framing(random.uniform(0.6, 1.4), random.random(), bool(seed % 2))
     point = 7 * np.linalg.solve(LENS, [*pixel, 1])
     for views in (
-        frame_views(replace(scenes[0], cameras=cameras), 0, ImageFormat(size), framing=framing),
-        make_views([image], [LENS], [np.eye(4)], ImageFormat(size)),
+        frame_views(replace(scenes[0], cameras=cameras), 0, image_format, framing=framing),
+        make_views([image], [LENS], [np.eye(4)], image_format),
     ):
         (((u, v),),), ((depth,),) = project(views, point[None])
         red = np.maximum(views.images[0, ..., 0] - 8.0, 0)

@@ -10,7 +10,7 @@ from scatr.training.batch import collate
 from tests.training.tiny import PAPER, build, frame
 
 POSITIONED = ("model.position_embedding=true",)
-POINTS = collate([frame()]).points
+POINTS = collate([frame()]).seen
 
 
 def pyramid(model):
