@@ -39,6 +39,7 @@ class Develop(Command):
 
 
 setup(
+    license="Apache-2.0",  # pyproject.toml has no form of it that old and new setuptools both accept
     ext_modules=[Extension("scatr._C", sources=[])],
     cmdclass={"build_ext": NinjaBuild, "develop": Develop},
     setup_requires=[NVCC_WHEELS] if os.environ.get("SCATR_CUDA") == "wheels" else [],

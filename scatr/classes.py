@@ -36,5 +36,6 @@ CLASS_OF_CATEGORY = {
 
 def tracked_among(names: Sequence[str]) -> tuple[str, ...]:
     """The classes that are tracked: of nuScenes' names those that its benchmark tracks, of any others all."""
-    tracked = tuple(name for name in TRACKING_CLASSES if name in names)
-    return tracked if tracked and set(names) <= set(DETECTION_CLASSES) else tuple(names)
+    spellings = {name.casefold(): name for name in names}
+    tracked = tuple(spellings[name] for name in TRACKING_CLASSES if name in spellings)
+    return tracked if tracked and set(spellings) <= set(DETECTION_CLASSES) else tuple(names)

@@ -21,7 +21,7 @@ _RACKED_CLASSES = ("bicycle", "motorcycle")
 
 def class_range_m(name: str) -> int:
     """How far from the vehicle a class is scored."""
-    return _SHORT_RANGES_M.get(name, 50)
+    return _SHORT_RANGES_M.get(name.casefold(), 50)
 
 
 def all_tokens(scenes: Sequence[Scene]) -> list[str]:

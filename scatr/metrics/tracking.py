@@ -53,7 +53,7 @@ class TrackingScores:
         config = {
             "tracking_names": names,
             "pretty_tracking_names": {name: name.capitalize() for name in names},
-            "tracking_colors": {name: f"C{_COLOURS.get(name, i)}" for i, name in enumerate(names)},
+            "tracking_colors": {name: f"C{_COLOURS.get(name.lower(), i)}" for i, name in enumerate(names)},
             **shared_config(names),
             "metric_worst": dict(_WORST),
             "num_thresholds": len(RECALLS),

@@ -55,7 +55,7 @@ def _moved(objects: Tracks, seconds: float) -> Tracks:
 
 def _nearest_free(detections: Tracks, tracks: Tracks) -> np.ndarray:
     """int64 [N]: for each detection in turn the nearest track of its class still free in its gate, or -1."""
-    gates = np.array([GATES_M.get(name, OTHER_GATE_M) for name in detections.classes.tolist()])
+    gates = np.array([GATES_M.get(name.casefold(), OTHER_GATE_M) for name in detections.classes.tolist()])
     rows, cols = _pairs_within(detections.boxes[:, 0], tracks.boxes[:, 0], gates)
     dx, dy = (detections.boxes[rows, axis] - tracks.boxes[cols, axis] for axis in (0, 1))
     squared = dx * dx + dy * dy

@@ -93,12 +93,10 @@ def _label_centres(scenes: Sequence[Scene], card: ModelCard) -> Tensor:
 
 
 def _load_other_run(model: Scatr, card: ModelCard, source: str) -> None:
-    """Classes are matched by name. A new class starts as the mean of the old ones, which is "any object"."""
+    """Classes match by name, in any letter case. A new one starts as the mean of the old: "any object"."""
     old, weights, _ = read_model_file(source)
-    unknown = len(old.class_names)
-    rows = torch.tensor(
-        [old.class_names.index(n) if n in old.class_names else unknown for n in card.class_names]
-    )
+    known = {name.casefold(): row for row, name in enumerate(old.class_names)}
+    rows = torch.tensor([known.get(name.casefold(), len(old.class_names)) for name in card.class_names])
     for name, weight in weights.items():
         if ".classify." in name or ".embed_classes." in name:
             axis = int(".embed_classes." in name)
@@ -112,5 +110,5 @@ def _load_other_run(model: Scatr, card: ModelCard, source: str) -> None:
         raise ScatrError(
             f"the weights of {source} do not fit: leave its model settings as they are"
         ) from error
-    new = [name for name in card.class_names if name not in old.class_names]
+    new = [name for name in card.class_names if name.casefold() not in known]
     log.info("Starting from %s%s", source, f", with new classes: {', '.join(new)}" if new else "")

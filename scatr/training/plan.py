@@ -92,6 +92,8 @@ def _choose_scenes(
         train_scenes = [scene for scene in train_scenes if scene.name not in held_out]
         if not train_scenes:
             raise ScatrError(f"data.val_split={val_split} leaves no scene to train on; set data.train_split")
+        if val_scenes:
+            log.info("Held out of those, for validation: %s", some_of(scene.name for scene in val_scenes))
     if shared := [scene.name for scene in train_scenes if scene.name in held_out]:
         log.warning("Also trained on, so its scores do not show generalisation: %s", some_of(shared))
     return train_scenes, val_scenes

@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 
 from scatr.classes import TRACKING_CLASSES
 from scatr.data import open_dataset
@@ -18,7 +19,7 @@ from tests.data.generated import write_nuscenes
 from tests.tracking.tiny import command
 
 DOCS = Path(__file__).parents[2] / "docs"
-RENAMED = {name: "worker" if name == "pedestrian" else "Fahrzeug" for name in TRACKING_CLASSES}
+RENAMED = {name: "Pedestrian" if name == "pedestrian" else "Fahrzeug" for name in TRACKING_CLASSES}
 
 
 def examples(page, language):
@@ -57,7 +58,10 @@ def test_tracking_and_fine_tuning_by_the_page():
     assert Path("tracks.png").stat().st_size
 
     (card, tuned, _), (_, start, _) = read_model_file("runs/site"), read_model_file("runs/demo")
-    assert card.tracked_classes == ("Fahrzeug", "worker")
+    assert card.tracked_classes == ("Fahrzeug", "Pedestrian")
+    for name in [name for name in start if name.endswith("classify.weight")]:
+        expected = torch.stack([start[name].mean(0), start[name][TRACKING_CLASSES.index("pedestrian")]])
+        torch.testing.assert_close(tuned[name], expected, rtol=0, atol=0.02)
     assert (
         0 < max((tuned[name] - start[name]).abs().max() for name in tuned if name.startswith("embed.")) < 0.05
     )

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -104,6 +105,17 @@ def test_every_scan_is_tracked_and_the_labelled_ones_are_scored(tiny_run, drive,
     assert [n for n, frame in enumerate(drawn) if len(frame.false_tracks) or len(frame.misses)] == [0, 10, 20]
     (drive / "labels.csv").unlink()
     assert "no labels" in command(evaluate, perfect, "--data", drive)
+
+
+def test_nuscenes_names_score_alike_in_any_letter_case(drive, tmp_path):
+    header, *rows = (drive / "labels.csv").read_text().splitlines(keepends=True)
+    (tmp_path / "half.csv").write_text(header + "".join(rows[::2]))
+    summaries = []
+    for spell in (str.lower, str.upper):
+        (drive / "labels.csv").write_text(header + spell("".join(rows)))
+        assert command(evaluate, tmp_path / "half.csv", "--data", drive, "--out", tmp_path / "m.json") is None
+        summaries.append(re.sub(r'"eval_time".*', "", (tmp_path / "m.json").read_text().lower()))
+    assert summaries[0] == summaries[1]
 
 
 def test_detections_of_any_class_are_linked(drive, tmp_path):
