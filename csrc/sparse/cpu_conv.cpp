@@ -56,8 +56,39 @@ struct Pairs {
   }
 };
 
+// Operands are moved as words of four bytes: one float, or two neighbouring channels of bfloat16.
+template <class T>
+constexpr int kPerWord = sizeof(float) / sizeof(T);
+
+template <class T>
+inline const float* words(const T* values) {
+  return reinterpret_cast<const float*>(values);
+}
+
+// Whether sparse_conv takes bfloat16. The array only picks the backend.
+bool sparse_conv_takes_bfloat16(Array) {
+#ifdef __AVX512F__
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+SCATR_EXPORT(sparse_conv_takes_bfloat16);
+
+template <class T>
+inline Vec<float> multiply_add(Vec<float> total, float left, Vec<float> right) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    // Not the intrinsic: its compiler flag would let the rest of this level need the extension too.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(_mm512_set1_ps(left)), "v"(right));
+    return total;
+  }
+#endif
+  return total + left * right;
+}
+
 // sums[r][n] += scalars(r, step) * vectors(n, step) over all steps, with the R x N sums in registers.
-template <int R, int N, class Sums, class Scalars, class Vectors>
+template <class T, int R, int N, class Sums, class Scalars, class Vectors>
 inline void add_products(int steps, Sums sums, Scalars scalars, Vectors vectors) {
   Vec<float> total[R][N];
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int n = 0; n < N; ++n) total[r][n] = load(sums(r) + n * kWidth);
@@ -66,7 +97,7 @@ inline void add_products(int steps, Sums sums, Scalars scalars, Vectors vectors)
     UNROLL for (int n = 0; n < N; ++n) right[n] = load(vectors(step) + n * kWidth);
     UNROLL for (int r = 0; r < R; ++r) {
       const float left = scalars(r, step);
-      UNROLL for (int n = 0; n < N; ++n) total[r][n] += left * right[n];
+      UNROLL for (int n = 0; n < N; ++n) total[r][n] = multiply_add<T>(total[r][n], left, right[n]);
     }
   }
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int n = 0; n < N; ++n) store(sums(r) + n * kWidth, total[r][n]);
@@ -79,69 +110,81 @@ inline void for_each_panel(int channels, const Body& body, int first = 0) {
   if constexpr (N > 1) for_each_panel<N / 2>(channels, body, first);
 }
 
-// [O, K, I] -> [K, panel, I, channel of the panel], the order in which the weights are read.
-Floats pack_weight(const Convolution<float>& conv) {
-  const int64_t in_channels = conv.in_channels, tap_size = in_channels * conv.out_channels;
+// [O, K, I] -> [K, panel, I, channel of the panel], the order in which the weights are read. I counts words.
+template <class T>
+Floats pack_weight(const Convolution<T>& conv) {
+  const int64_t in_words = conv.in_channels / kPerWord<T>, tap_size = in_words * conv.out_channels;
   Floats packed(conv.taps * tap_size);
   parallel_tasks(conv.taps, [&](int64_t tap) {
     for_each_panel(conv.out_channels, [&](int first, auto vectors) {
       constexpr int width = vectors * kWidth;
-      float* to = packed.data() + tap * tap_size + first * in_channels;
+      float* to = packed.data() + tap * tap_size + first * in_words;
       for (int o = 0; o < width; ++o) {
-        const float* from = conv.weight + ((first + o) * conv.taps + tap) * in_channels;
-        for (int i = 0; i < in_channels; ++i) to[i * width + o] = from[i];
+        const float* from = words(conv.weight) + ((first + o) * conv.taps + tap) * in_words;
+        for (int i = 0; i < in_words; ++i) to[i * width + o] = from[i];
       }
     });
   });
   return packed;
 }
 
-template <int N>
-void multiply_panel(const Gather<float>& conv, const Pairs& pairs, const float* panel, float* sums) {
+template <int N, class T>
+void multiply_panel(const Gather<T>& conv, const Pairs& pairs, const float* panel, float* sums) {
   constexpr int R = std::min(kMaxRows, kAccumulators / N);
   const int64_t out_channels = conv.out_channels;
   for (int first = 0; first < pairs.count; first += R) {
     const float* inputs[R];
-    UNROLL for (int r = 0; r < R; ++r) inputs[r] = conv.row(pairs.input[first + r]);
-    add_products<R, N>(
-        conv.in_channels, [&](int r) { return sums + pairs.row[first + r] * out_channels; },
+    UNROLL for (int r = 0; r < R; ++r) inputs[r] = words(conv.row(pairs.input[first + r]));
+    add_products<T, R, N>(
+        conv.in_channels / kPerWord<T>, [&](int r) { return sums + pairs.row[first + r] * out_channels; },
         [&](int r, int i) { return inputs[r][i]; }, [&](int i) { return panel + int64_t{i} * N * kWidth; });
   }
 }
 
 // `sums` is scratch of [kTile + 1, O]; `affine` is the norm's scales, then its shifts.
-void convolve_tile(const Convolution<float>& conv, const float* packed, const float* affine, int begin, float* sums) {
+template <class T>
+void convolve_tile(const Convolution<T>& conv, const float* packed, const float* affine, int begin, float* sums) {
   const int rows = std::min(kTile, conv.outputs - begin);
-  const int64_t channels = conv.out_channels;
+  const int64_t channels = conv.out_channels, in_words = conv.in_channels / kPerWord<T>;
   std::fill_n(sums, (kTile + 1) * channels, 0.f);
   for (int tap = 0; tap < conv.taps; ++tap) {
     const Pairs pairs(conv.neighbours_at(tap) + begin, rows);
     for_each_panel(channels, [&](int first, auto vectors) {
-      multiply_panel<vectors>(conv, pairs, packed + (tap * channels + first) * conv.in_channels, sums + first);
+      multiply_panel<vectors>(conv, pairs, packed + (tap * channels + first) * in_words, sums + first);
     });
   }
   for (int row = 0; row < rows; ++row)
     for (int o = 0; o < channels; o += kWidth) {
       const int64_t at = (begin + row) * channels + o;
       Vec<float> value = load(sums + row * channels + o) * load(affine + o) + load(affine + channels + o);
-      if (conv.residual) value += load(conv.residual + at);
-      store(conv.out + at, conv.norm.activate(value));
+      if (conv.residual) value += load_floats(conv.residual + at);
+      store_floats(conv.out + at, conv.norm.activate(value));
     }
 }
 
-void sparse_conv(Array features, Array neighbours, Array weight, Array norm_weight, Array norm_bias, Array mean,
-                 Array variance, float eps, Array residual, Array out) {
-  const Norm norm(norm_weight, norm_bias, mean, variance, eps, weight.size(0));
-  const Convolution<float> conv(features, neighbours, weight, norm, residual, out);
+template <class T>
+void convolve(const Convolution<T>& conv) {
   const int64_t channels = conv.out_channels, scratch = (kTile + 1) * channels;
   const Floats packed = pack_weight(conv), affine(2 * channels), sums(thread_count() * scratch);
   for (int o = 0; o < channels; ++o) {
-    const auto [scale, shift] = norm.affine(o);
+    const auto [scale, shift] = conv.norm.affine(o);
     affine.data()[o] = scale, affine.data()[channels + o] = shift;
   }
   parallel_tasks(ceil_div(conv.outputs, kTile), [&](int64_t tile) {
     convolve_tile(conv, packed.data(), affine.data(), tile * kTile, sums.data() + thread_index() * scratch);
   });
+}
+
+void sparse_conv(Array features, Array neighbours, Array weight, Array norm_weight, Array norm_bias, Array mean,
+                 Array variance, float eps, Array residual, Array out) {
+  const Norm norm(norm_weight, norm_bias, mean, variance, eps, weight.size(0));
+  const auto run = [&](auto zero) {
+    convolve(Convolution<decltype(zero)>(features, neighbours, weight, norm, residual, out));
+  };
+#ifdef __AVX512F__
+  if (sparse_conv_takes_bfloat16(features)) return dispatch<float, BFloat16>(features, run);
+#endif
+  dispatch<float>(features, run);
 }
 SCATR_EXPORT(sparse_conv);
 
@@ -160,7 +203,7 @@ void sum_split(const WeightGradient<float>& job, int split, int tap) {
     for_each_panel(job.in_channels, [&](int64_t first, auto vectors) {
       constexpr int R = kMaxRows * vectors <= kAccumulators ? kMaxRows : kMaxRows / 2;  // divides the channels
       for (int64_t o = 0; o < job.out_channels; o += R)
-        add_products<R, vectors>(
+        add_products<float, R, vectors>(
             pairs.count, [&](int r) { return sums + (o + r) * out_stride + first; },
             [&](int r, int p) { return (grads[p] + o)[r]; }, [&](int p) { return inputs[p] + first; });
     });

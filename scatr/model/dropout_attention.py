@@ -41,7 +41,7 @@ class _DroppedAttention(torch.autograd.Function):
         random = np.random.SFC64(int(torch.randint(2**62, ())))  # several times faster than torch's
         tiles, mixed = [], []
         for q, k, v in zip(query.split(heads), key.split(heads), value.split(heads), strict=True):
-            weights = (q @ k.mT).softmax(-1)
+            weights = (q @ k.mT.contiguous()).softmax(-1)
             tiles.append(weights.copysign_(_random_levels(random, weights).sub_(dropped).to(weights.dtype)))
             mixed.append(weights.relu() @ v)
         out = torch.cat(mixed)
@@ -58,7 +58,7 @@ class _DroppedAttention(torch.autograd.Function):
         gradients = []
         for weights, q, k, v, up, mean in zip(tiles, *parts, strict=True):
             kept = weights.relu()
-            of_logits = (up @ v.mT).mul_(kept).addcmul_(weights.abs(), mean, value=-1)
+            of_logits = (up @ v.mT.contiguous()).mul_(kept).addcmul_(weights.abs(), mean, value=-1)
             # In bf16 a transposed left operand is copied, so the small ones go there.
             gradients.append((of_logits @ k, (q.mT @ of_logits).mT, (up.mT @ kept).mT))
         return *map(torch.cat, zip(*gradients, strict=True)), None

@@ -53,8 +53,16 @@ def _operands(features: Tensor, weight: Tensor, neighbours: NeighbourMap) -> tup
 
 
 def _kernel_dtype(features: Tensor) -> torch.dtype:
-    """The CPU multiplies in float32 whatever it is given."""
+    """The CPU widens half types."""
     return features.dtype if _native.uses_cuda_kernels(features) else torch.float32
+
+
+def _convolution_dtype(features: Tensor) -> torch.dtype:
+    """As `_kernel_dtype`, but bfloat16 stays on a processor that multiplies it."""
+    dtype = _kernel_dtype(features)
+    if features.dtype != torch.bfloat16 or dtype == torch.bfloat16:
+        return dtype
+    return torch.bfloat16 if _native.call("sparse_conv_takes_bfloat16", features.new_empty(0)) else dtype
 
 
 def _padded(tensor: Tensor, dtype: torch.dtype, rows_too: bool = False) -> Tensor:
@@ -82,7 +90,7 @@ def _convolve(
     eps: float = 0.0,
     residual: Tensor | None = None,  # [W, O]
 ) -> Tensor:
-    dtype, channels = _kernel_dtype(features), weight.shape[0]
+    dtype, channels = _convolution_dtype(features), weight.shape[0]
     weight = _padded(weight, dtype, rows_too=True)
     residual = None if residual is None else _padded(residual, dtype)
     out = weight.new_empty(inputs.shape[1], weight.shape[0])

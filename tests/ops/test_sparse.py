@@ -100,9 +100,10 @@ def test_weight_gradient_in_several_splits(backend):
     check_against_dense(backend.device, RECIPE["z alone"], count, (3, 4), torch.float16, grid=(9, 50, 51))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("channels", [(5, 16), (48, 112)], ids=str)
-def test_each_level_of_vector_instructions(cpu_level, channels):
-    check_against_dense("cpu", SAME, 600, channels)
+def test_each_level_of_vector_instructions(cpu_level, channels, dtype):
+    check_against_dense("cpu", SAME, 600, channels, dtype)
 
 
 @pytest.mark.parametrize("window", RECIPE.values(), ids=RECIPE)
