@@ -13,7 +13,7 @@ import typer
 
 from scatr import __version__
 from scatr.errors import ScatrError, suggestion
-from scatr.memory import keep_freed_memory
+from scatr.memory import keep_freed_memory, skip_last_collection
 
 COMMANDS = {
     "train": "Train a tracker; with no arguments, the simulated demo.",
@@ -29,6 +29,7 @@ COMMANDS = {
 def run(command: Callable[..., None], args: list[str] | None = None, name: str | None = None) -> None:
     """Parse the command line for `command` and call it. Notices logged under `scatr` go to stderr."""
     keep_freed_memory()
+    skip_last_collection()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("scatr").setLevel(logging.INFO)
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

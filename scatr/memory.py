@@ -1,6 +1,8 @@
-"""Tuning the C allocator for a process that makes and frees the same large arrays in every step."""
+"""Tuning memory management for a process that is one of our commands."""
 
+import atexit
 import ctypes
+import gc
 import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
@@ -15,3 +17,8 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
         mallopt(_TRIM_THRESHOLD, 1 << 30)
+
+
+def skip_last_collection() -> None:
+    """On exit Python searches all objects for cycles several times, and torch makes that slow."""
+    atexit.register(gc.freeze)

@@ -24,7 +24,7 @@ def linear_assignment(cost: Array, row_mask: Array | None = None, col_mask: Arra
     if _native.is_torch(cost):
         from scatr.ops.assignment_torch import assignment_op
 
-        return assignment_op(cost.detach(), row_mask, col_mask)
+        return assignment_op(cost.detach() if cost.requires_grad else cost, row_mask, col_mask)
     return solve(cost, row_mask, col_mask)
 
 
