@@ -5,6 +5,7 @@ import torch
 
 from bench import report
 from bench.harness import Race
+from scatr.memory import keep_freed_memory
 
 RESULTS = pytest.StashKey[list]()
 SETTINGS = {"cpu1": ("cpu", 1), "cpu2": ("cpu", 2), "cuda": ("cuda", 2)}
@@ -13,7 +14,14 @@ SETTINGS = {"cpu1": ("cpu", 1), "cpu2": ("cpu", 2), "cuda": ("cuda", 2)}
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="rehearse the benchmarks on small inputs")
     parser.addoption("--data-scenes", type=int, default=43, help="scenes in the tables; trainval has 850")
+    parser.addoption(
+        "--run", type=Path, help="take matching costs from this finished run, not from a new one"
+    )
     parser.addoption("--report", type=Path, metavar="DIR", help="save the table as bench.json and bench.md")
+
+
+def pytest_configure():
+    keep_freed_memory()  # as every command does; the peers gain from it too
 
 
 @pytest.fixture(params=[name for name in SETTINGS if name != "cuda" or torch.cuda.is_available()])

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from bench.timing import MIN_ROUNDS, Call, Timing, memory_bandwidth, time_interleaved
+from bench.timing import MIN_ROUNDS, Call, Timing, memory_bandwidth, time_interleaved, timed
+
+BUDGET_S = 0.15  # for each entrant; rounds go on until it is spent
 
 T = TypeVar("T")
 Check = Callable[[Any, Any], object]  # takes our output and a peer's, and raises if they differ
@@ -62,17 +64,19 @@ class Race:
         unit: str,
         bytes_moved: int | None = None,  # the least that any implementation must read and write
         target_s: float | None = None,  # the wall time that we mean to stay under
-        rounds: int = MIN_ROUNDS,  # at least
+        rounds: int = MIN_ROUNDS,  # at least; 0 times the checked calls, if they are too long to repeat
         wall_only: bool = False,  # on a GPU too: for work in which the host's part counts
     ) -> Result:
         """A missed target is only reported. A peer that crashes or disagrees fails the test, at the end."""
         outcomes = [PeerResult(peer.name, peer.target) for peer in peers]
         entrants, failures = [], []
-        expected = ours()
+        expected, timing = timed(ours, self.device)
         for peer, outcome in zip(peers, outcomes, strict=True):
             try:
                 call = peer.prepare()
-                (peer.check or check)(expected, call())
+                theirs, first = timed(call, self.device)
+                (peer.check or check)(expected, theirs)
+                outcome.timing = first
                 entrants.append((outcome, call))
             except ImportError as error:
                 outcome.note = f"skipped: {_first_line(error)}"
@@ -80,11 +84,12 @@ class Race:
                 outcome.note = f"FAILED: {_first_line(error)}"
                 failures.append(error)
 
-        calls = [ours, *(call for _, call in entrants)]
-        budget_s = 0 if self.quick else 0.3 * len(calls)
-        timing, *timings = time_interleaved(calls, self.device, budget_s, rounds, wall_only)
-        for (outcome, _), peer_timing in zip(entrants, timings, strict=True):
-            outcome.timing = peer_timing
+        if rounds:
+            calls = [ours, *(call for _, call in entrants)]
+            budget_s = 0 if self.quick else BUDGET_S * len(calls)
+            timing, *timings = time_interleaved(calls, self.device, budget_s, rounds, wall_only)
+            for (outcome, _), peer_timing in zip(entrants, timings, strict=True):
+                outcome.timing = peer_timing
         share = None
         if bytes_moved:
             share = bytes_moved / timing.seconds / memory_bandwidth(self.device, self.threads)

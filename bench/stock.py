@@ -15,7 +15,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from scatr import ops
-from scatr.model import sparse_encoder
+from scatr.model import self_attention, sparse_encoder
 from scatr.model.bev import BevAttention, PyramidPacker
 from scatr.model.cache import autocast_dtype
 from scatr.model.decoder import DecoderLayer
@@ -111,6 +111,7 @@ def stock_ops():
             to_bev=ops.to_bev_twin,
             linear_assignment=scipy_assignment,
         ),
+        patch.object(self_attention, "attend", torch.nn.functional.scaled_dot_product_attention),
         patch.multiple(
             sparse_encoder,
             strided_maps=strided_maps_twin,

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from bench.harness import Peer
+from bench.recorded_costs import recorded_costs
 from scatr import ops
 
 # Problems (layers x samples x groups), objects and queries.
@@ -97,3 +98,11 @@ def test_assignment(race, size, stage):
         cupy = pytest.importorskip("cupy")
         array = cupy.from_dlpack(cost)
         run_race(race, "assignment on CuPy", f"{size}, {stage}", cost, lambda: ops.linear_assignment(array))
+
+
+@pytest.mark.parametrize("stage", ["early", "late"])
+def test_assignment_in_training(race, stage, pytestconfig):
+    run = pytestconfig.getoption("run")
+    cost = recorded_costs(run, race.quick)[stage].to(race.device)
+    case = f"recorded {stage} in a {'' if run else 'short '}run"
+    run_race(race, "assignment", case, cost, lambda: ops.linear_assignment(cost))

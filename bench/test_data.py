@@ -16,7 +16,6 @@ from scatr.classes import DETECTION_CLASSES
 from scatr.data import open_dataset
 from scatr.data.clips import ClipSettings, ClipStream
 from scatr.data.sweeps import PointFormat
-from scatr.memory import keep_freed_memory
 from tests.data.generated import write_nuscenes
 
 pytestmark = pytest.mark.parametrize("race", ["cpu1"], indirect=True)
@@ -82,7 +81,6 @@ def test_opening(race, tables):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_one_worker(race, recorded, recipe):
-    keep_freed_memory()  # as every command does
     stream, steps, frames = make_stream(recorded, recipe), count(), 30
     growth = in_new_process(worker_growth, stream, race.pick(300, quick=40))
     race.run(

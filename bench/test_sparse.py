@@ -6,6 +6,7 @@ import torch
 from bench.harness import Peer
 from bench.inputs import MAX_POINTS, RANGE_M, SIZES, VOXEL_M, point_cloud
 from bench.spconv_backbone import SpconvBackbone
+from bench.timing import MIN_ROUNDS
 from scatr import ops
 from scatr.model.pretrained import load_backbone
 from scatr.model.second import Second
@@ -13,6 +14,7 @@ from scatr.model.sparse_encoder import SparseEncoder
 
 # Points in a frame, and frames. Ten times the paper's size is a batch, since a frame's voxels are capped.
 CASES = {"demo": (SIZES[0], 1), "paper": (SIZES[1], 1), "10x paper": (SIZES[1], 10)}
+ROUNDS_ON_CPU = {"demo": 2, "paper": 1, "10x paper": 0}
 
 
 def paper_voxels(points, frames, device):
@@ -76,4 +78,5 @@ def test_sparse_encoder(race, size, dtype, tmp_path):
         check=check,
         items=count,
         unit="voxels",
+        rounds=ROUNDS_ON_CPU[size] if race.device == "cpu" else MIN_ROUNDS,
     )

@@ -37,6 +37,13 @@ def _wall_seconds(call: Call, repeats: int, on_gpu: bool) -> float:
     return (perf_counter() - start) / repeats
 
 
+def timed(call: Call, device: str) -> tuple[object, Timing]:
+    """One call's result and wall time."""
+    results = []
+    seconds = _wall_seconds(lambda: results.append(call()), 1, device == "cuda")
+    return results[0], Timing(seconds)
+
+
 def _device_seconds(call: Call, repeats: int, wall_s: float) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     # The GPU pauses while the host queues the calls, so that the events do not time Python.
