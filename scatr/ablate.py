@@ -31,7 +31,7 @@ def main(
     if not report and study.unfinished():
         from scatr.ablation.launch import train_runs
 
-        problem = train_runs(study, jobs, device, after_run=lambda: write_report(study))
+        problem = train_runs(study, jobs, device, between_runs=lambda: write_report(study))
     if any(each.finished for each in study.runs()):
         print(write_report(study))
     elif report:

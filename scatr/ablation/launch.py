@@ -41,7 +41,7 @@ class Job(NamedTuple):
     process: "subprocess.Popen[bytes]"
 
 
-def train_runs(study: Study, jobs: int, device: str | None, after_run: Callable[[], object]) -> str:
+def train_runs(study: Study, jobs: int, device: str | None, between_runs: Callable[[], object]) -> str:
     """Train what is unfinished, `jobs` runs at a time. -> what kept any from finishing, or ""."""
     waiting, total = deque(study.unfinished()), len(study.runs())
     free = share_machine(min(jobs, len(waiting)), device)
@@ -55,8 +55,8 @@ def train_runs(study: Study, jobs: int, device: str | None, after_run: Callable[
             elif job := next((job for job in active if job.process.poll() is not None), None):
                 active.remove(job)
                 free.append(job.slot)
-                if _finish(job):
-                    after_run()
+                if _finish(job) and (active or waiting):
+                    between_runs()
             else:
                 time.sleep(POLL_SECONDS)
     left = [f"({run.label})" for run in study.unfinished()]
