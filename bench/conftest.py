@@ -13,6 +13,7 @@ SETTINGS = {"cpu1": ("cpu", 1), "cpu2": ("cpu", 2), "cuda": ("cuda", 2)}
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="rehearse the benchmarks on small inputs")
+    parser.addoption("--long", action="store_true", help="add the slow repeats of the devkit and the stream")
     parser.addoption("--data-scenes", type=int, default=43, help="scenes in the tables; trainval has 850")
     parser.addoption(
         "--run", type=Path, help="take matching costs from this finished run, not from a new one"

@@ -64,7 +64,7 @@ class Race:
         unit: str,
         bytes_moved: int | None = None,  # the least that any implementation must read and write
         target_s: float | None = None,  # the wall time that we mean to stay under
-        rounds: int = MIN_ROUNDS,  # at least; 0 times the checked calls, if they are too long to repeat
+        rounds: int = MIN_ROUNDS,  # 0 times the checked calls, where they are too long to repeat
         wall_only: bool = False,  # on a GPU too: for work in which the host's part counts
     ) -> Result:
         """A missed target is only reported. A peer that crashes or disagrees fails the test, at the end."""

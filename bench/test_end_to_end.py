@@ -120,7 +120,7 @@ def test_training_step(race, size):
         items=frames,
         unit="frames",
         target_s=frames / 100 if paper and race.device == "cuda" else None,
-        rounds=1 if race.quick or (paper and race.device == "cpu") else 5,
+        rounds=race.pick(8, quick=1),
         wall_only=True,
     )
 
@@ -144,6 +144,6 @@ def test_tracking_one_frame(race, size):
         items=1,
         unit="frames",
         target_s=0.01 if paper and on_gpu else None,
-        rounds=1 if race.quick or (paper and not on_gpu) else 10,
+        rounds=race.pick(20, quick=1),
         wall_only=True,
     )

@@ -44,11 +44,13 @@ def real_data():
 @pytest.mark.parametrize("race", ["cpu1"], indirect=True)
 @pytest.mark.parametrize("tracker", [None, "greedy", "simpletrack"])
 @pytest.mark.parametrize("detector", DETECTIONS)
-def test_beside_the_devkit(race, real_data, tmp_path, detector, tracker):
+def test_beside_the_devkit(race, real_data, tmp_path, detector, tracker, pytestconfig):
     """Both read the labels and the file, and write a summary. Imports are not timed."""
     pytest.importorskip("nuscenes.eval.tracking.evaluate")
     if race.quick and tracker:
         pytest.skip("the devkit is too slow on tracks for a rehearsal")
+    if tracker and (DETECTIONS[detector], tracker) != ("mini_val", "greedy") and not pytestconfig.option.long:
+        pytest.skip("the devkit is slow on tracks: pass --long")
     data, split = real_data / "nuscenes-mini-cut", DETECTIONS[detector]
     results = real_data / "nuscenes-detections" / f"{detector}.json"
     scenes = open_dataset(data).select(split)

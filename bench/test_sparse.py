@@ -14,7 +14,6 @@ from scatr.model.sparse_encoder import SparseEncoder
 
 # Points in a frame, and frames. Ten times the paper's size is a batch, since a frame's voxels are capped.
 CASES = {"demo": (SIZES[0], 1), "paper": (SIZES[1], 1), "10x paper": (SIZES[1], 10)}
-ROUNDS_ON_CPU = {"demo": 2, "paper": 1, "10x paper": 0}
 
 
 def paper_voxels(points, frames, device):
@@ -74,9 +73,9 @@ def test_sparse_encoder(race, size, dtype, tmp_path):
         "sparse encoder",
         f"{size}, {dtype}: {count:,} voxels",
         lambda: encoder(voxels),
-        peers=[Peer(name, prepare_peer, target)],
+        peers=[Peer(name, prepare_peer, target)] if target or frames == 1 else [],  # else only a repeat
         check=check,
         items=count,
         unit="voxels",
-        rounds=ROUNDS_ON_CPU[size] if race.device == "cpu" else MIN_ROUNDS,
+        rounds=0 if race.device == "cpu" and frames > 1 else MIN_ROUNDS,
     )

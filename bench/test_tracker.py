@@ -28,14 +28,14 @@ def stream(run, device, linker, frames):
 
 
 @pytest.mark.parametrize("linker", ["queries", "simpletrack"])
-def test_a_long_stream(race, tmp_path, linker):
+def test_a_long_stream(race, tmp_path, linker, pytestconfig):
     """The model is tiny, so that the time is mostly the tracker's own."""
     if (race.device, race.threads) == ("cpu", 2):
         pytest.skip("memory does not depend on the threads")
-    frames = race.pick(10_000, quick=100)
+    frames = race.pick(10_000 if pytestconfig.option.long else 2_000, quick=100)
     seconds, growth = in_new_process(stream, save_tiny_model(tmp_path), race.device, linker, frames)
     case = f"tiny model, {linker}, {frames:,} frames; memory {growth:+.1f} MB"
     race.results.append(
         Result("Tracker.step", case, race.device, 1, Timing(seconds), 1, "frames", None, None, [])
     )
-    assert growth < 30  # the allocator may keep a few frames' worth; 9,000 sweeps would be 5 GB
+    assert growth < 30  # the allocator may keep a few frames' worth; 1,800 sweeps would be 1 GB

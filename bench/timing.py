@@ -1,5 +1,6 @@
 """Interleaved timing, and the machine's memory bandwidth."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +12,7 @@ Call = Callable[[], object]
 
 BATCH_S = 0.01  # short calls are repeated for this long, to time them together
 MIN_ROUNDS = 3
+PATIENCE_S = 2.0  # on the CPU, calls that overrun their budget by this much get fewer rounds
 GPU_CYCLES_PER_S = 2e9  # roughly; it only sizes a pause
 
 
@@ -65,7 +67,8 @@ def time_interleaved(
     deadline = perf_counter() + budget_s
     walls = [[_wall_seconds(call, 1, on_gpu)] for call in calls]
     devices: list[list[float]] = [[] for _ in calls]
-    while len(walls[0]) < rounds or perf_counter() < deadline:
+    last_start = math.inf if on_gpu else deadline + PATIENCE_S
+    while perf_counter() < (last_start if len(walls[0]) < rounds else deadline):
         for call, wall, events in zip(calls, walls, devices, strict=True):
             repeats = max(1, int(BATCH_S / min(wall)))
             wall.append(_wall_seconds(call, repeats, on_gpu))
