@@ -17,7 +17,9 @@ from tools.stages import Outcome, Stage, last_lines, run_together, summary
 ROOT = Path(__file__).resolve().parent.parent
 PACK = ROOT / "gpu-pack"
 LIMIT_S = 525
-CPU_ONLY_BENCHMARKS = ("baselines", "data", "metrics")
+REHEARSAL_SLACK = 8  # the limits are for a GPU machine, with its many cores
+# The others run on the CPU alone, or have no GPU target and would use up the time.
+BENCHMARKS = ("assignment", "voxel", "attention", "sparse", "end_to_end")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 
 
@@ -61,21 +63,31 @@ def op_checks(on_gpu: bool) -> list[Stage]:
     ]
 
 
+def trainings(on_gpu: bool, scratch: Path) -> list[Stage]:
+    train = [sys.executable, "-m", "scatr.train", "configs/demo.toml", f"train.steps={100 if on_gpu else 3}"]
+    train += ["train.validations=1"]
+    plain = Stage("training", [*train, "--out", scratch / "run"])
+    # Two micro-batches, as the second replay must not spoil the first one's gradients.
+    compiled = [*train, "train.compile=true", "train.accumulate=2", "--out", str(scratch / "compiled")]
+    return [plain, Stage("compiled training", compiled, required=False)] if on_gpu else [plain]
+
+
 def plan(on_gpu: bool, scratch: Path, out: Path) -> list[tuple[float, list[Stage]]]:
     """Phases, each with the seconds that it may take. The benchmarks run alone, in the time left."""
-    python = [sys.executable, "-m"]
     build = Stage("build", [sys.executable, "csrc/build.py"])
-    settings = [f"train.steps={100 if on_gpu else 3}", "train.validations=1"]
-    training = Stage(
-        "training", [*python, "scatr.train", "configs/demo.toml", "--out", scratch / "run", *settings]
-    )
-    checks = [Stage("info", [*python, "scatr.info"]), *op_checks(on_gpu), training]
+    checks = [
+        Stage("info", [sys.executable, "-m", "scatr.info"]),
+        Stage("no spills", [*PYTEST, "tests/native/test_build.py", "-k", "spills"]),
+        *op_checks(on_gpu),
+        *trainings(on_gpu, scratch),
+    ]
     selection = ["-k", "cuda and not (cpu1 or cpu2)"] if on_gpu else ["-k", "cpu1", "--quick"]
-    selection += [f"--ignore=bench/test_{name}.py" for name in CPU_ONLY_BENCHMARKS]
+    selection += [f"bench/test_{name}.py" for name in BENCHMARKS]
+    selection += [f"--run={scratch / 'run'}"]
     return [
         (120, [build, *install("wheels", scratch, required=on_gpu)]),
         (180, [*checks, *install("sources", scratch, required=False)]),
-        (LIMIT_S, [Stage("benchmarks", [*PYTEST, "bench", *selection, f"--report={out}"])]),
+        (LIMIT_S, [Stage("benchmarks", [*PYTEST, *selection, f"--report={out}"])]),
     ]
 
 
@@ -90,7 +102,7 @@ def write_report(out: Path, on_gpu: bool, outcomes: list[Outcome]) -> str:
 
 
 def main() -> None:
-    deadline = time.monotonic() + LIMIT_S
+    start = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "gpu-report" / time.strftime("%Y%m%d-%H%M%S"))
     out = parser.parse_args().out.resolve()
@@ -101,6 +113,7 @@ def main() -> None:
 
     architecture = gpu_architecture()
     on_gpu = architecture is not None
+    slack = 1 if on_gpu else REHEARSAL_SLACK
     outcomes: list[Outcome] = []
     with TemporaryDirectory() as temporary:
         scratch = Path(temporary)
@@ -112,7 +125,7 @@ def main() -> None:
             os.environ.setdefault("TORCH_CUDA_ARCH_LIST", architecture)
         for limit_s, stages in plan(on_gpu, scratch, out):
             print(f"Running: {', '.join(stage.name for stage in stages)}", flush=True)
-            outcomes += run_together(stages, min(limit_s, deadline - time.monotonic()))
+            outcomes += run_together(stages, min(slack * limit_s, start + slack * LIMIT_S - time.monotonic()))
             head = write_report(out, on_gpu, outcomes)
     print(f"\n{head}\nThe report is {out / 'report.md'}")
     sys.exit(any(outcome.status != "passed" and outcome.stage.required for outcome in outcomes))

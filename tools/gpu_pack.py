@@ -16,8 +16,9 @@ from packaging.utils import canonicalize_name
 
 from bench.inputs import PACKED_SWEEPS, sweep_files
 from scatr.cli import run
+from scatr.config import read_toml
 from scatr.errors import ScatrError
-from tools.gpu_check import PACK
+from tools.gpu_check import PACK, ROOT
 
 LIMIT_BYTES = 50_000_000
 SWEEPS = 10  # as many as one frame of the paper's model takes
@@ -42,7 +43,7 @@ def download(requirement: str, folder: Path, *options: str) -> Path:
 def download_wheels(requirements: Iterable[str], folder: Path, python: str) -> None:
     """Follow dependencies here, because pip would fetch torch and the rest of PRESENT too."""
     target = {"python_version": python, "python_full_version": f"{python}.0", "platform_machine": "x86_64"}
-    target["extra"] = "bench-gpu"
+    target["extra"] = ""  # no dependency brings its own extras
     options = [
         "--only-binary=:all:",
         f"--python-version={python}",
@@ -67,7 +68,9 @@ def main(python: Annotated[str, typer.Option(help="The GPU machine's Python vers
         pack = Path(temporary)
         for folder in ("wheels", "sources", PACKED_SWEEPS.name):
             (pack / folder).mkdir()
-        download_wheels(metadata.requires("scatr") or [], pack / "wheels", python)
+        project = read_toml(ROOT / "pyproject.toml")["project"]
+        needed = project["dependencies"] + project["optional-dependencies"]["bench-gpu"]
+        download_wheels(needed, pack / "wheels", python)
         for peer in SOURCE_PEERS:
             download(peer, pack / "sources", f"--no-binary={peer}", "--no-build-isolation")
         for sweep in sweep_files()[:SWEEPS]:
