@@ -25,6 +25,7 @@ class Views(NamedTuple):
 
     images: np.ndarray  # uint8 [C, H, W, 3], RGB
     image_from_lidar: np.ndarray  # float32 [C, 3, 4]
+    up: np.ndarray  # float32 [3]: the world's z axis in the LiDAR frame, which fixes the horizon
 
 
 class Framing(NamedTuple):
@@ -43,6 +44,7 @@ def make_views(
     intrinsics: np.ndarray,  # [C, 3, 3], for those sizes; the first pixel's centre is (0, 0), as in OpenCV
     camera_from_lidar: np.ndarray,  # [C, 4, 4]; a camera's x is to the right, y down and z ahead
     image_format: ImageFormat,
+    up: Sequence[float] | np.ndarray = (0, 0, 1),
 ) -> Views:
     """Views of your own undistorted images."""
     arrays = [np.asarray(image) for image in images]
@@ -55,7 +57,7 @@ def make_views(
     if not arrays:
         raise ScatrError("images is empty: give one for each camera")
     cuts = [_cut(Image.fromarray(array), image_format, PLAIN) for array in arrays]
-    return _views(cuts, _pixel_from_lidar(len(cuts), intrinsics, camera_from_lidar))
+    return _views(cuts, _pixel_from_lidar(len(cuts), intrinsics, camera_from_lidar), np.asarray(up))
 
 
 def frame_views(
@@ -70,10 +72,9 @@ def frame_views(
     for camera in range(len(cameras.names)):
         with _opened(cameras, frame, camera) as image:
             cuts.append(_cut(image, image_format, framing))
-    pixel_from_lidar = _frame_projections(scene, frame)
-    if out_from_lidar is not None:
-        pixel_from_lidar = pixel_from_lidar @ np.linalg.inv(out_from_lidar)
-    return _views(cuts, pixel_from_lidar)
+    lidar_from_out = np.eye(4) if out_from_lidar is None else np.linalg.inv(out_from_lidar)
+    up = (scene.world_from_lidar(frame) @ lidar_from_out)[2, :3]
+    return _views(cuts, _frame_projections(scene, frame) @ lidar_from_out, up)
 
 
 def check_images(scenes: Sequence[Scene]) -> None:
@@ -151,9 +152,11 @@ def _cut(image: Image.Image, image_format: ImageFormat, framing: Framing) -> tup
     return np.asarray(part), view_from_pixel
 
 
-def _views(cuts: Sequence[tuple[np.ndarray, np.ndarray]], pixel_from_lidar: np.ndarray) -> Views:
+def _views(
+    cuts: Sequence[tuple[np.ndarray, np.ndarray]], pixel_from_lidar: np.ndarray, up: np.ndarray
+) -> Views:
     images, view_from_pixel = (np.stack(parts) for parts in zip(*cuts, strict=True))
-    return Views(images, (view_from_pixel @ pixel_from_lidar).astype(np.float32))
+    return Views(images, (view_from_pixel @ pixel_from_lidar).astype(np.float32), up.astype(np.float32))
 
 
 def _frame_projections(scene: Scene, frame: int) -> np.ndarray:

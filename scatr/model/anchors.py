@@ -31,11 +31,8 @@ class LearnedAnchors(nn.Module):
         return Queries(features, self.boxes.expand(batch, groups, -1, -1)), None
 
 
-class HeatmapAnchors(nn.Module):
+class PeakAnchors(nn.Module):
     """Anchors at the peaks of a dense class heatmap, with the features found there."""
-
-    origin: Tensor
-    extent: Tensor
 
     def __init__(self, settings: ModelSettings, groups: int, classes: int) -> None:
         super().__init__()
@@ -45,27 +42,40 @@ class HeatmapAnchors(nn.Module):
         self.embed_classes = nn.Linear(classes, settings.width, bias=False)
         self.features = nn.Parameter(0.1 * torch.randn(groups, 1, settings.width))
         self.shape = nn.Parameter(torch.tensor([-1.0, 0.5, 0.2, 0.5, 0, 0, 0, 0]))  # the state after x and y
+        nn.init.constant_(self.classify.bias, PRIOR_LOGIT)
+
+    def queries_at(
+        self, cells: Tensor, logits: Tensor, peaks: Tensor, centres: Tensor, groups: int
+    ) -> Queries:
+        """Features [B, ..., F] and logits [B, ..., K] of the cells `peaks` [B, N], at `centres` [B, N, 2]."""
+        boxes = torch.cat([centres, self.shape.expand(*peaks.shape, -1)], dim=-1)
+        features = self.embed_cell(take(cells.flatten(1, -2), peaks))
+        features = features + self.embed_classes(take(logits.detach().flatten(1, -2), peaks).sigmoid() * 4)
+        return Queries(features[:, None] + self.features[:groups], boxes[:, None].expand(-1, groups, -1, -1))
+
+
+class BevAnchors(PeakAnchors):
+    origin: Tensor
+    extent: Tensor
+
+    def __init__(self, settings: ModelSettings, groups: int, classes: int) -> None:
+        super().__init__(settings, groups, classes)
         self.register_buffer("origin", torch.tensor(settings.point_range[:2]), persistent=False)
         self.register_buffer("extent", torch.tensor(settings.extent[:2]), persistent=False)
-        nn.init.constant_(self.classify.bias, PRIOR_LOGIT)
 
     def forward(self, pyramid: BevPyramid, batch: int, groups: int) -> tuple[Queries, Tensor]:
         """-> queries, and heatmap logits [B, Y, X, K]."""
         cells = pyramid.finest.permute(0, 2, 3, 1)
         heatmap = self.classify(cells).float()
-        peaks = self._peaks(heatmap.detach())
+        peaks = best_peaks(heatmap.detach()[:, None], self.count)
         columns = cells.shape[2]
         position = torch.stack([peaks % columns, peaks // columns], dim=-1) + 0.5
         centres = self.origin + position * pyramid.cells[0] * self.extent
-        boxes = torch.cat([centres, self.shape.expand(batch, self.count, -1)], dim=-1)
-        features = self.embed_cell(take(cells.flatten(1, 2), peaks))
-        features = features + self.embed_classes(take(heatmap.detach().flatten(1, 2), peaks).sigmoid() * 4)
-        return Queries(
-            features[:, None] + self.features[:groups], boxes[:, None].expand(-1, groups, -1, -1)
-        ), heatmap
+        return self.queries_at(cells, heatmap, peaks, centres, groups), heatmap
 
-    def _peaks(self, heatmap: Tensor) -> Tensor:
-        """[B, Y, X, K] -> [B, N] flat cell indices."""
-        best = heatmap.amax(-1)
-        off_peak = best < nn.functional.max_pool2d(best[:, None], 3, stride=1, padding=1)[:, 0]
-        return (best - OFF_PEAK_PENALTY * off_peak).flatten(1).topk(self.count).indices
+
+def best_peaks(logits: Tensor, count: int) -> Tensor:
+    """[B, maps, Y, X, K] -> [B, count] flat cell indices."""
+    best = logits.amax(-1)
+    off_peak = best < nn.functional.max_pool2d(best, 3, stride=1, padding=1)
+    return (best - OFF_PEAK_PENALTY * off_peak).flatten(1).topk(count).indices

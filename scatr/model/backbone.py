@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from scatr.data.images import Views
+from scatr.model.anchors import PeakAnchors
 from scatr.model.settings import ModelSettings
 
 B = TypeVar("B", bound="Backbone")
@@ -22,6 +23,7 @@ class PointBatch(NamedTuple):
 class ViewBatch(NamedTuple):
     images: Tensor  # uint8 [B, cameras, H, W, 3]
     image_from_lidar: Tensor  # float32 [B, cameras, 3, 4], as in `Views`
+    up: Tensor  # float32 [B, 3]
 
 
 Seen = PointBatch | ViewBatch
@@ -36,10 +38,7 @@ def batch_of(frames: Sequence[np.ndarray | Views]) -> Seen:
 
 
 class Backbone(nn.Module):
-    """Turns a batch into a pyramid of features, and says how queries read that pyramid.
-
-    For heatmap anchors the pyramid must also have `finest` and `cells`, as a `BevPyramid` has.
-    """
+    """Turns a batch into a pyramid of features, and says how queries read that pyramid."""
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
@@ -48,6 +47,10 @@ class Backbone(nn.Module):
 
     def cross_attention(self) -> nn.Module:
         """A new module: (pyramid, query [B, Q, C], boxes [B, Q, 10]) -> [B, Q, C]."""
+        raise NotImplementedError
+
+    def heatmap_anchors(self, groups: int, classes: int) -> PeakAnchors:
+        """A new module: (pyramid, batch size, groups) -> the first queries, and the heatmap for its loss."""
         raise NotImplementedError
 
     def pretrained_parts(self) -> list[nn.Module]:

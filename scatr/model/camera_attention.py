@@ -16,13 +16,13 @@ FIXED_POINTS, LEARNED_POINTS = 7, 6
 
 class CameraPyramid(NamedTuple):
     sample: "ops.SharedValue"  # the cameras of the finest level, then those of the next
+    finest: Tensor  # [B, cameras, Y, X, F]
     image_from_lidar: Tensor  # [B, cameras, 3, 4]
-    finest: Tensor | None  # for heatmap anchors alone, as in a `BevPyramid`
-    cells: Tensor | None
+    up: Tensor  # [B, 3]
 
 
-def project(points: Tensor, image_from_lidar: Tensor) -> tuple[Tensor, Tensor]:
-    """[B or 1, N, 3] -> locations [B, N, cameras, 2] in 0..1, and each camera's share [B, N, cameras].
+def project(points: Tensor, image_from_lidar: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """[B, N, 3] -> locations [B, N, cameras, 2] in 0..1, and each camera's share and depth [B, N, cameras].
 
     The cameras that see a point share it equally. The others get 0, and a location that the kernel skips.
     """
@@ -34,7 +34,7 @@ def project(points: Tensor, image_from_lidar: Tensor) -> tuple[Tensor, Tensor]:
     depth = depth.clamp(min=NEAR)
     locations = torch.stack([(value / depth).where(seen, -1).mT for value in (across, down)], dim=-1)
     shares = seen.float()
-    return locations, (shares / shares.sum(1, keepdim=True).clamp(min=1)).mT.contiguous()
+    return locations, (shares / shares.sum(1, keepdim=True).clamp(min=1)).mT.contiguous(), depth.mT
 
 
 def box_points(boxes: Tensor, offsets: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class CameraAttention(nn.Module):
             values.unflatten(1, (-1, count)).transpose(2, 3)[
                 :, :, None, None
             ]  # [B, Q, 1, 1, cameras, P, ...]
-            for values in project(points.flatten(1, 2), pyramid.image_from_lidar)
+            for values in project(points.flatten(1, 2), pyramid.image_from_lidar)[:2]
         )
         weights = self.weights(query).float().unflatten(-1, (heads, -1)).softmax(-1)
         weights = weights.view(*query.shape[:2], *self.pattern) * shares

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from scatr import ops
+from scatr.model.anchors import BevAnchors
 from scatr.model.backbone import Backbone, PointBatch
 from scatr.model.bev import BevAttention, BevPyramid, PyramidPacker
 from scatr.model.layers import conv_block, conv_stages, top_down
@@ -26,6 +27,9 @@ class LidarBackbone(Backbone):
 
     def cross_attention(self) -> nn.Module:
         return BevAttention(self.settings, self.levels)
+
+    def heatmap_anchors(self, groups: int, classes: int) -> BevAnchors:
+        return BevAnchors(self.settings, groups, classes)
 
     def voxelize(self, batch: PointBatch) -> "ops.Voxels":
         return ops.voxelize(

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from scatr.model.anchors import HeatmapAnchors, LearnedAnchors
+from scatr.model.anchors import LearnedAnchors
 from scatr.model.backbone import Backbone, Seen
 from scatr.model.boxes import STATE_SIZE
 from scatr.model.camera import CameraBackbone
 from scatr.model.decoder import BoxEmbedding, DecoderLayer
+from scatr.model.image_anchors import ImageHeatmap
 from scatr.model.lidar import PillarBackbone, SparseBackbone
 from scatr.model.queries import Memory, Motion, NoisyQueries, Predictions, Queries
 from scatr.model.settings import ModelSettings
@@ -28,7 +29,7 @@ class FrameOutput(NamedTuple):
     layers: Predictions  # [1 + track layers, B, G, N + noisy, ...], the detection layer first
     queries: Queries  # N + noisy, after the last layer
     ranks: Tensor  # [B, G, N]: the best T are carried on
-    heatmap: Tensor | None  # logits [B, Y, X, K]
+    heatmap: Tensor | ImageHeatmap | None  # a tensor is BEV logits [B, Y, X, K]
 
     def remember(self, index: Tensor) -> Memory:
         """The memory made of the queries `index` [B, G, T]."""
@@ -43,7 +44,7 @@ class Scatr(nn.Module):
         for part in self.backbone.pretrained_parts():
             part.requires_grad_(not self.backbone.frozen)
         self.anchors = (
-            HeatmapAnchors(settings, groups, classes)
+            self.backbone.heatmap_anchors(groups, classes)
             if settings.anchors == "heatmap"
             else LearnedAnchors(settings, groups)
         )

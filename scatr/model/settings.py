@@ -29,7 +29,7 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
     max_voxel_points: Annotated[int, Meta(ge=0)] = 0
     # Voxels kept per frame, in training and after it; 0 for all.
     max_voxels: tuple[Annotated[int, Meta(ge=0)], Annotated[int, Meta(ge=0)]] = (0, 0)
-    # The side of a pillar, which is the finest BEV cell of the pillar and camera backbones.
+    # The side of a pillar, which is the finest BEV cell of the pillar backbone.
     pillar_size: Metres = 0.8
     # Widths of the pillar network's layers, or of the sparse encoder's or the ResNet's stages.
     encoder_widths: Counts = (32, 32)
@@ -46,10 +46,6 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
     resnet_stem: Count = 16
     resnet_depths: Counts = (1, 1)
     resnet_block: Literal["basic", "bottleneck"] = "basic"
-    # End each level of the image pyramid with a 3 x 3 convolution.
-    blend_image_levels: bool = False
-    # The z at which images are sampled over each BEV cell, for heatmap anchors.
-    lift_heights: Annotated[tuple[float, ...], Meta(min_length=1, max_length=16)] = (-2.2, -1.7, -1.1, -0.3)
 
     # Anchors are the peaks of a class heatmap, or are learned from k-means centres of the labels.
     anchors: Literal["heatmap", "learned"] = "heatmap"
@@ -92,7 +88,8 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
         if self.extent[0] / cell * self.extent[1] / cell > MAX_BEV_CELLS:
             raise ValueError(f"point_range holds more than the limit of {MAX_BEV_CELLS:,} cells of {cell} m")
         side = cell * 2 ** (len(self.encoder_widths) - 1) if sparse else cell
-        if self.anchors == "heatmap" and self.extent[0] / side * self.extent[1] / side < self.queries:
+        cells = self.extent[0] / side * self.extent[1] / side
+        if self.sensor == "lidar" and self.anchors == "heatmap" and cells < self.queries:
             raise ValueError(f"point_range holds fewer heatmap cells of {side} m than there are queries")
 
     @property

@@ -95,15 +95,16 @@ class Tracker:
         """
         self._require_sensor("camera", "step")
         time, pose = self._checked_time(timestamp), self._checked_pose(world_from_lidar)
+        pose = self._sensor.world_from_lidar(pose)
         views = make_views(
             [_on_host(image, "an image") for image in images],
             _on_host(intrinsics, "intrinsics"),
             _on_host(camera_from_lidar, "camera_from_lidar"),
             self.card.images,
+            up=pose[2, :3],
         )
         projections = views.image_from_lidar @ self._sensor.world_from_lidar(np.eye(4))
-        views = Views(views.images, projections.astype(np.float32))
-        return self.follow(views, self._sensor.world_from_lidar(pose), time)
+        return self.follow(views._replace(image_from_lidar=projections.astype(np.float32)), pose, time)
 
     def advance(self, sweeps: Sequence[Sweep]) -> Tracks:
         """`step` to the last of some sweeps that a `Scene` has already checked and converted."""

@@ -9,14 +9,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 from scatr.model.boxes import CENTRE, HEADING, STATE_SIZE, VELOCITY
 from scatr.model.queries import Predictions, take
 from scatr.ranks import mean_over_ranks
-from scatr.training.assignment import NO_ID
 from scatr.training.batch import Objects
 from scatr.training.settings import LossSettings
 
 ALPHA = 0.25  # of the focal loss, whose gamma is 2
 POSITION_WEIGHT = 2.0
 SIZE_COST = 0.5
-HEATMAP_NEGATIVES = 1024
 
 
 def focal_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,33 +98,3 @@ class SetLoss(nn.Module):
         return box_loss, binary_cross_entropy_with_logits(predictions.quality, quality, reduction="none").sum(
             -1
         )
-
-
-def heatmap_loss(logits: Tensor, objects: Objects, point_range: Sequence[float]) -> Tensor:
-    """CornerNet's focal loss of logits [B, Y, X, K], which spares the cells near an object's centre.
-
-    It falls with the cube of a negative's probability, so only the highest cells are taken as negatives.
-    """
-    _, rows, columns, classes = logits.shape
-    x0, y0, _, x1, y1, _ = point_range
-    cell = (x1 - x0) / columns
-    x = ((objects.boxes[..., 0] - x0) / cell).long().clamp(0, columns - 1)
-    y = ((objects.boxes[..., 1] - y0) * (rows / (y1 - y0))).long().clamp(0, rows - 1)
-    is_object = objects.ids != NO_ID
-    cells = logits.flatten(1, 2)
-    highest = cells.detach().amax(-1).topk(min(HEATMAP_NEGATIVES, rows * columns), sorted=False).indices
-    positive, negative = focal_terms(take(cells, torch.cat([y * columns + x, highest], dim=1)))
-
-    # [B, M, negatives]: a Gaussian of each object's size round its cell.
-    apart = (highest[:, None] % columns - x[..., None]) ** 2 + (
-        highest[:, None] // columns - y[..., None]
-    ) ** 2
-    sigma = (objects.boxes[..., 3:5].mean(-1).exp() / (3 * cell)).clamp(min=0.6)
-    heat = (apart / (-2 * sigma[..., None].square())).clamp(min=-20).exp() * is_object[..., None]
-    targets = heat.new_zeros(len(heat), classes, heat.shape[-1])
-    targets.scatter_reduce_(1, objects.classes[..., None].expand_as(heat), heat, "amax")
-
-    count = x.shape[1]
-    found = positive[:, :count].gather(-1, objects.classes[..., None])[..., 0] * is_object / ALPHA
-    false = negative[:, count:] * (1 - targets.mT) ** 4 / (1 - ALPHA)
-    return (found.sum() + false.sum()) / mean_over_ranks(is_object.sum().float()).clamp(min=1)

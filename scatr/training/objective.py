@@ -12,7 +12,8 @@ from scatr.training.assignment import NO_ID, assigned_ids, second_chance_assignm
 from scatr.training.batch import Batch, Objects
 from scatr.training.denoising import Denoiser, NoisyLabels, NoisyMemory, objects_of_ids
 from scatr.training.dropout import carried_queries
-from scatr.training.losses import SetLoss, heatmap_loss, matching_cost
+from scatr.training.heatmaps import heatmap_loss
+from scatr.training.losses import SetLoss, matching_cost
 from scatr.training.settings import LossSettings, TrainSettings
 
 

@@ -10,14 +10,15 @@ from torch.nn.functional import grid_sample
 from scatr import ops
 from scatr.errors import ScatrError
 from scatr.model.boxes import encode_boxes
-from scatr.model.camera import CameraBackbone, GroundPlan
+from scatr.model.camera import CameraBackbone
 from scatr.model.camera_attention import CameraAttention, CameraPyramid, box_points, project
+from scatr.model.image_anchors import CAMERA_HEIGHT, ImageHeatmap
 from scatr.model.settings import ModelSettings
+from scatr.training.batch import Objects
+from scatr.training.heatmaps import heatmap_loss
 
 SETTINGS = ModelSettings(
     backbone="camera",
-    point_range=(-12, -6, -3, 12, 10, 3),
-    pillar_size=2.0,
     encoder_widths=(8, 16),
     feature_width=8,
     proposal_queries=4,
@@ -48,7 +49,7 @@ def sampled(maps, matrices, point):
 def test_points_behind_a_camera_or_outside_its_image_count_for_nothing():
     # Ahead; where two cameras overlap; overhead; and in the first camera's own centre.
     points = torch.tensor([[[10, -2, 0], [10, 5, 0], [1, 0, 20], [-0.3, 0.2, -0.1]]], requires_grad=True)
-    locations, shares = project(points, ring((0.0, 0.9)))
+    locations, shares, _ = project(points, ring((0.0, 0.9)))
     assert shares[0].tolist() == [[1, 0], [0.5, 0.5], [0, 0], [0, 0]]
     assert project(-points[:, :1], ring((0.0,)))[1].item() == 0  # its mirror image would lie inside
     locations.sum().backward()
@@ -71,7 +72,7 @@ def test_attention_equals_a_loop_over_points_levels_and_cameras():
     boxes = (torch.randn(1, 6, 10) * torch.tensor([6, 6, *[0.7] * 8])).requires_grad_()
     value = torch.cat([level.permute(0, 2, 3, 1).reshape(1, -1, 2, 4) for level in levels], dim=1)
     sample = ops.SharedValue(value, [level.shape[2:] for level in levels for _ in range(3)])
-    ours = attention(CameraPyramid(sample, matrices, None, None), query, boxes)
+    ours = attention(CameraPyramid(sample, None, matrices, None), query, boxes)
 
     learned = attention.offsets(query).view(1, 6, 6, 3).sigmoid() - 0.5
     points = box_points(boxes, torch.cat([attention.fixed.expand(1, 6, 7, 3), learned], dim=2))
@@ -86,16 +87,28 @@ def test_attention_equals_a_loop_over_points_levels_and_cameras():
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
-def test_each_cell_of_the_ground_plan_sees_what_stands_over_it():
-    torch.manual_seed(0)
-    plan, matrices, maps, gathered = GroundPlan(SETTINGS), ring(), torch.randn(3, 8, 6, 10), []
-    plan.merge.register_forward_pre_hook(lambda _, inputs: gathered.extend(inputs))
-    assert plan(maps.permute(0, 2, 3, 1).reshape(1, -1, 8), [(6, 10)] * 3, matrices).shape == (1, 8, 8, 12)
-    for row, column in ((0, 11), (6, 9), (3, 0)):
-        centres = torch.tensor([[-11 + 2 * column, -5 + 2 * row, z] for z in SETTINGS.lift_heights])
-        expected = torch.cat([sampled(maps, matrices[0], centre) for centre in centres])
-        assert expected.any()
-        torch.testing.assert_close(gathered[0][0, row * 12 + column], expected, atol=1e-5, rtol=1e-4)
+def test_a_peak_that_sees_an_objects_centre_and_foot_finds_its_place_on_a_leaning_vehicle():
+    matrices, rows, columns = ring(), 40, 60
+    up = torch.nn.functional.normalize(torch.tensor([0.02, -0.03, 1]), dim=0)
+    origin, centre = torch.tensor([-0.3, 0.2, -0.1]), torch.tensor([-20.0, 6, -0.4])
+    foot = centre - torch.tensor([0, 0, ((centre - origin) @ up + CAMERA_HEIGHT) / up[2]])
+    locations, shares, _ = project(torch.stack([centre, foot])[None], matrices)
+    assert shares[0, 0].tolist() == [0, 0, 1]
+    seen, seen_foot = locations[0, :, 2] * torch.tensor([columns, rows])
+    x, y = seen.long()
+    index = ((2 * rows + y) * columns + x).view(1, 1)
+    placement, logits = torch.zeros(1, 3 * rows * columns, 3), torch.full((1, 3, rows, columns, 2), -20.0)
+    placement[0, index] = torch.cat([seen % 1 - 0.5, ((seen_foot[1:] - y - 0.5) / 2).log()])
+    logits[0, 2, y, x, 1] = 20
+    heatmap = ImageHeatmap(logits, placement, matrices, up[None])
+    torch.testing.assert_close(heatmap.locate(index)[0][0, 0], centre, atol=0.15, rtol=0)
+
+    # That heatmap is what the loss asks for, and the padding asks for nothing.
+    boxes = torch.cat([centre, torch.zeros(7)]).expand(1, 2, 10)
+    objects = Objects(torch.tensor([[5, -1]]), torch.tensor([[1, 0]]), boxes)
+    assert heatmap_loss(heatmap, objects, ()) < 0.1
+    for wrong in ({"logits": logits.roll(1, 3)}, {"placement": placement + 0.4}, {"up": -up[None]}):
+        assert heatmap_loss(heatmap._replace(**wrong), objects, ()) > 0.5
 
 
 def classifier(widths):

@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from scatr.training.batch import collate
-from scatr.training.losses import heatmap_loss
+from scatr.training.heatmaps import heatmap_loss
 from scatr.training.optimizer import ScheduledOptimizer
 from tests.training.tiny import CLASSES, build, frame, tiny_config
 
