@@ -20,12 +20,12 @@ class CameraBackbone(Backbone):
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
-        width = settings.feature_width
+        width, stages = settings.feature_width, settings.encoder_widths[settings.skipped_stages :]
         self.resnet = build_resnet(settings)
-        self.laterals = nn.ModuleList(nn.Conv2d(stage, width, 1) for stage in settings.encoder_widths)
+        self.laterals = nn.ModuleList(nn.Conv2d(stage, width, 1) for stage in stages)
         # The heatmap has one linear layer, so the level that it reads needs a rectifier of its own.
         finest = conv_block(width, width) if settings.anchors == "heatmap" else _blend(width)
-        self.blends = nn.ModuleList([finest, *(_blend(width) for _ in settings.encoder_widths[1:])])
+        self.blends = nn.ModuleList([finest, *(_blend(width) for _ in stages[1:])])
         self.register_buffer("mean", torch.tensor(IMAGENET_MEAN), persistent=False)
         self.register_buffer("std", torch.tensor(IMAGENET_STD), persistent=False)
 

@@ -18,7 +18,9 @@ class ImageHeatmap(NamedTuple):
     """Cells are counted through each camera's rows in turn."""
 
     logits: Tensor  # [B, cameras, Y, X, K], high where an object's centre is seen
-    placement: Tensor  # [B, cameras * Y * X, 3]: the way to that centre in cells, and log cells to its foot
+    placement: (
+        Tensor  # [B, cameras * Y * X, 3]: the way to that centre in cells, and log cells on to its foot
+    )
     image_from_lidar: Tensor  # [B, cameras, 3, 4]
     up: Tensor  # [B, 3]
 
@@ -35,13 +37,12 @@ class ImageHeatmap(NamedTuple):
         own = take(torch.cat([inverse, origins], dim=-1).flatten(2), index // (rows * columns))
         of_u, of_v, ahead, origin = own.unflatten(-1, (3, 4)).unbind(-1)
         across, down, to_foot = take(self.placement, index)[..., None].unbind(-2)
-        column, row = (index % columns)[..., None] + 0.5, (index // columns % rows)[..., None] + 0.5
-
-        def ray(x: Tensor, y: Tensor) -> Tensor:
-            return of_u * (x / columns) + of_v * (y / rows) + ahead
-
-        dip = -(ray(column, row + 2 * to_foot.clamp(max=5).exp()) * self.up[:, None]).sum(-1, keepdim=True)
-        centres = origin + ray(column + across, row + down) * (CAMERA_HEIGHT / dip.clamp(min=LEAST_DIP))
+        u = ((index % columns)[..., None] + 0.5 + across) / columns
+        v = ((index // columns % rows)[..., None] + 0.5 + down) / rows
+        ray = of_u * u + of_v * v + ahead
+        ray_to_foot = ray + of_v * to_foot.clamp(max=5).exp() / rows
+        dip = -(ray_to_foot * self.up[:, None]).sum(-1, keepdim=True)
+        centres = origin + ray * (CAMERA_HEIGHT / dip.clamp(min=LEAST_DIP))
         return centres, dip[..., 0] / CAMERA_HEIGHT
 
 

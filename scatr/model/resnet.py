@@ -13,14 +13,14 @@ from scatr.model.settings import ModelSettings
 
 
 def build_resnet(settings: ModelSettings) -> nn.Module:
-    """Images [N, 3, H, W] -> `.feature_maps`: one for each stage, the first a quarter of the size."""
+    """Images [N, 3, H, W] -> `.feature_maps`: one for each level of the pyramid, finest first."""
     transformers = _transformers()
     config = transformers.ResNetConfig(
         embedding_size=settings.resnet_stem,
         hidden_sizes=list(settings.encoder_widths),
         depths=list(settings.resnet_depths),
         layer_type=settings.resnet_block,
-        out_indices=list(range(1, len(settings.encoder_widths) + 1)),
+        out_indices=list(range(1 + settings.skipped_stages, len(settings.encoder_widths) + 1)),
     )
     return transformers.ResNetBackbone(config)
 

@@ -46,6 +46,8 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
     resnet_stem: Count = 16
     resnet_depths: Counts = (1, 1)
     resnet_block: Literal["basic", "bottleneck"] = "basic"
+    # The ResNet's first stages that are left out of the pyramid, which is then coarser and cheaper.
+    skipped_stages: Annotated[int, Meta(ge=0)] = 0
 
     # Anchors are the peaks of a class heatmap, or are learned from k-means centres of the labels.
     anchors: Literal["heatmap", "learned"] = "heatmap"
@@ -81,6 +83,8 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("point_range must be x0, y0, z0, x1, y1, z1 with each end above its start")
         if self.backbone == "camera" and len(self.encoder_widths) != len(self.resnet_depths):
             raise ValueError("encoder_widths and resnet_depths must be equally long")
+        if self.backbone == "camera" and self.skipped_stages >= len(self.resnet_depths):
+            raise ValueError("skipped_stages leaves no stage for the pyramid")
         if self.backbone == "camera" and self.feature_width % self.heads:
             raise ValueError("feature_width must be a multiple of heads")
         sparse = self.backbone == "sparse"

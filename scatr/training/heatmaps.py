@@ -16,7 +16,7 @@ from scatr.training.losses import ALPHA, focal_terms
 
 NEGATIVES = 1024
 LEAST_SPREAD = 0.6  # cells
-OFFSET_WEIGHT, DEPTH_WEIGHT = 0.3, 4.0  # beside the focal loss; per cell, and per share of the depth
+OFFSET_WEIGHT, DEPTH_WEIGHT = 0.3, 1.5  # beside the focal loss
 
 
 def heatmap_loss(heatmap: Tensor | ImageHeatmap, objects: Objects, point_range: Sequence[float]) -> Tensor:
@@ -38,22 +38,30 @@ def _image_loss(heatmap: ImageHeatmap, objects: Objects) -> Tensor:
     seen = ((shares > 0) & (objects.ids != NO_ID)[..., None]).flatten(1)
     across, down = locations[..., 0] * columns, locations[..., 1] * rows
     x, y = across.long().clamp(0, columns - 1), down.long().clamp(0, rows - 1)
-    offsets = torch.stack([across - x, down - y], dim=-1).flatten(1, 2) - 0.5
-    x, y = x.flatten(1), (y + rows * torch.arange(cameras, device=y.device)).flatten(1)
+    first_rows = rows * torch.arange(cameras, device=y.device)
 
     of_u, _, of_depth = heatmap.image_from_lidar[:, None, :, :, :3].unbind(-2)
     focal_length = columns * torch.linalg.cross(of_u, of_depth).norm(dim=-1) / of_depth.square().sum(-1)
     size = objects.boxes[..., 3:6].mean(-1, keepdim=True).exp()
     spread = (size * focal_length / (10 * depth)).flatten(1)
     classes = objects.classes.repeat_interleave(cameras, dim=1)
-    peaks = _peak_loss(heatmap.logits.flatten(1, 2), x, y, spread, classes, seen)
+    peaks = _peak_loss(
+        heatmap.logits.flatten(1, 2), x.flatten(1), (y + first_rows).flatten(1), spread, classes, seen
+    )
 
-    index = y * columns + x
-    missed = (take(heatmap.placement, index)[..., :2] - offsets).abs().sum(-1)
-    misjudged = (heatmap.locate(index)[1] * depth.flatten(1) - 1).abs()
+    # A peak often lies a cell off, so nine cells round a centre learn to place it: [B, M, cameras, 9].
+    nine = torch.arange(9, device=x.device)
+    x, y = (
+        (x[..., None] + nine % 3 - 1).clamp(0, columns - 1),
+        (y[..., None] + nine // 3 - 1).clamp(0, rows - 1),
+    )
+    index = ((y + first_rows[:, None]) * columns + x).flatten(1)
+    offsets = torch.stack([across[..., None] - x, down[..., None] - y], dim=-1).flatten(1, 3) - 0.5
+    missed = (take(heatmap.placement, index)[..., :2] - offsets).abs().sum(-1).view_as(x)
+    misjudged = (heatmap.locate(index)[1].view_as(x) * depth[..., None] - 1).abs()
     # Beyond an error of a tenth the loss grows ever more slowly, since a hidden object cannot be judged.
-    placing = OFFSET_WEIGHT * missed + DEPTH_WEIGHT * 0.2 * (misjudged / 0.1).log1p()
-    return _per_object(peaks + (placing * seen).sum(), seen)
+    placing = OFFSET_WEIGHT * missed + DEPTH_WEIGHT * (misjudged / 0.1).log1p()
+    return _per_object(peaks + (placing.mean(-1).flatten(1) * seen).sum(), seen)
 
 
 def _peak_loss(

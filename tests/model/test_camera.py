@@ -97,8 +97,10 @@ def test_a_peak_that_sees_an_objects_centre_and_foot_finds_its_place_on_a_leanin
     seen, seen_foot = locations[0, :, 2] * torch.tensor([columns, rows])
     x, y = seen.long()
     index = ((2 * rows + y) * columns + x).view(1, 1)
-    placement, logits = torch.zeros(1, 3 * rows * columns, 3), torch.full((1, 3, rows, columns, 2), -20.0)
-    placement[0, index] = torch.cat([seen % 1 - 0.5, ((seen_foot[1:] - y - 0.5) / 2).log()])
+    cells = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(-1).repeat(3, 1)
+    to_foot = (seen_foot - seen)[1].log().expand(len(cells), 1)
+    placement = torch.cat([seen - cells - 0.5, to_foot], dim=-1)[None]
+    logits = torch.full((1, 3, rows, columns, 2), -20.0)
     logits[0, 2, y, x, 1] = 20
     heatmap = ImageHeatmap(logits, placement, matrices, up[None])
     torch.testing.assert_close(heatmap.locate(index)[0][0, 0], centre, atol=0.15, rtol=0)
