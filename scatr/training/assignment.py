@@ -29,7 +29,7 @@ def second_chance_assignment(
     *leading, objects, queries = cost.shape
     is_object = object_ids != NO_ID
     holds = (object_ids[..., None] == query_ids[..., None, :]) & is_object[..., None]
-    is_held, holder = holds.max(-1)
+    is_held, holder = first_true(holds)
     left_over = is_object & ~is_held
     free = query_ids == NO_ID if second_chance else is_proposal
     problems = math.prod(leading)
@@ -39,6 +39,12 @@ def second_chance_assignment(
         free.expand(*leading, queries).reshape(problems, queries),
     )
     return invert(torch.where(is_held, holder, matched.view(*leading, objects)), queries)
+
+
+def first_true(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether each row has a True, and where. Inductor cannot compile `max` of bools for a CPU."""
+    found, index = mask.int().max(-1)
+    return found > 0, index
 
 
 def invert(query_of_object: Tensor, queries: int) -> Tensor:

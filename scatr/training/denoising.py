@@ -11,7 +11,7 @@ from torch import Tensor
 
 from scatr.model.boxes import CENTRE, STATE_SIZE
 from scatr.model.queries import NoisyQueries, Queries, take
-from scatr.training.assignment import NO_ID
+from scatr.training.assignment import NO_ID, first_true
 from scatr.training.batch import Objects
 from scatr.training.settings import LossSettings
 
@@ -90,5 +90,5 @@ class Denoiser:
 
 def objects_of_ids(ids: Tensor, objects: Objects) -> Tensor:
     """ids [..., B, G, N] -> the same shape: the object with each ID, or -1 if it is not in this frame."""
-    found, index = (ids[..., None] == objects.ids[:, None, None]).max(-1)
+    found, index = first_true(ids[..., None] == objects.ids[:, None, None])
     return torch.where(found & (ids != NO_ID), index, -1)
