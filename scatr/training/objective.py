@@ -52,7 +52,8 @@ class Objective(nn.Module):
 
     def forward(self, model: Callable[..., FrameOutput], batch: Batch, tracks: LiveTracks) -> FrameResult:
         objects, continues = batch.objects, batch.motion.continues
-        noisy, noisy_labels = None, []
+        noisy = None
+        noisy_labels: list[NoisyLabels] = []
         if self.denoiser.groups:
             noisy, *noisy_labels = self.denoiser.draw(objects, tracks.noisy, continues)
         output = model(batch.seen, batch.motion, tracks.memory, noisy)
