@@ -2,6 +2,9 @@
 // scatr/ops/_native.py is its only caller.
 #include <omp.h>
 #include <pybind11/pybind11.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "common/export.h"
 
@@ -74,7 +77,9 @@ py::list cpu_levels() {
   levels.append("baseline");
 #ifdef __x86_64__
 #define HAS(feature) __builtin_cpu_supports(feature)
-  if (!(HAS("avx2") && HAS("fma") && HAS("f16c") && HAS("bmi") && HAS("bmi2"))) return levels;
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);  // HAS knows it from g++ 11 on
+  if (!(HAS("avx2") && HAS("fma") && f16c && HAS("bmi") && HAS("bmi2"))) return levels;
   levels.append("avx2");
   if (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")) levels.append("avx512");
 #endif

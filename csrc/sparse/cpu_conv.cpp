@@ -1,6 +1,9 @@
 // Each tile of outputs belongs to one thread. For each tap it lists the outputs that have a neighbour there,
 // and multiplies those neighbours where they lie: nothing is gathered, and no zero is multiplied.
 #include <memory>
+#ifdef __AVX512F__
+#include <cpuid.h>
+#endif
 
 #include "common/cpu.h"
 #include "sparse/conv.h"
@@ -68,7 +71,12 @@ inline const float* words(const T* values) {
 // Whether sparse_conv takes bfloat16. The array only picks the backend.
 bool sparse_conv_takes_bfloat16(Array) {
 #ifdef __AVX512F__
-  return __builtin_cpu_supports("avx512bf16");
+  // g++ 9 has no name for AVX512-BF16. CPUID is slow in a virtual machine, so it is asked once.
+  static const bool supported = [] {
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 5 & 1);
+  }();
+  return supported;
 #else
   return false;
 #endif
