@@ -4,12 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from scatr import ops
+from scatr.errors import ScatrError
 from scatr.model.backbone import Backbone, ViewBatch
 from scatr.model.camera_attention import CameraAttention, CameraPyramid
 from scatr.model.image_anchors import ImageAnchors
 from scatr.model.layers import conv_block, top_down
 from scatr.model.resnet import build_resnet, load_resnet
 from scatr.model.settings import ModelSettings
+from scatr.ops.attention import MAX_LEVELS
 
 IMAGENET_MEAN, IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 
@@ -43,6 +45,8 @@ class CameraBackbone(Backbone):
 
     def forward(self, batch: ViewBatch) -> CameraPyramid:
         size, cameras = batch.images.shape[:2]
+        if cameras > (most := MAX_LEVELS // len(self.laterals)):
+            raise ScatrError(f"this model takes at most {most} cameras, not {cameras}")
         pixels = batch.images.flatten(0, 1).float().sub_(self.mean).div_(self.std)
         stages = self.resnet(pixels.permute(0, 3, 1, 2)).feature_maps
         levels = top_down([lateral(stage) for lateral, stage in zip(self.laterals, stages, strict=True)])
@@ -53,6 +57,12 @@ class CameraBackbone(Backbone):
         values = [level.reshape(size, -1, level.shape[-1]) for level in levels]
         sample = ops.SharedValue(torch.cat(values, dim=1).unflatten(-1, (self.settings.heads, -1)), shapes)
         finest = levels[0].unflatten(0, (size, cameras))
+        cells, queries = finest.shape[1:4].numel(), self.settings.queries
+        if self.settings.anchors == "heatmap" and cells < queries:
+            raise ScatrError(
+                f"{cameras} image(s) hold {cells} heatmap cells, fewer than the model's {queries} queries: "
+                "it needs more cameras, a larger images.size or fewer queries"
+            )
         return CameraPyramid(sample, finest, batch.image_from_lidar, batch.up)
 
 

@@ -14,6 +14,7 @@ from scatr.ops._library import register
 from scatr.ops._native import Array
 
 Shapes = Sequence[Sequence[int]]  # (height, width) of each level
+MAX_LEVELS = 64  # kMaxLevels in csrc/attention/attention.h
 
 
 def deformable_attention(value: Array, shapes: Shapes, locations: Array, weights: Array) -> Array:

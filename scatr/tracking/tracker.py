@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,6 +95,8 @@ class Tracker:
         """
         self._require_sensor("camera", "step")
         time, pose = self._checked_time(timestamp), self._checked_pose(world_from_lidar)
+        if not isinstance(images, Iterable):
+            raise ScatrError(f"images must hold an image for each camera, not be {type(images).__name__}")
         pose = self._sensor.world_from_lidar(pose)
         views = make_views(
             [_on_host(image, "an image") for image in images],
@@ -208,5 +210,5 @@ def _on_host(array: Any, name: str) -> np.ndarray:
         return (array.float() if array.dtype == torch.bfloat16 else array).numpy()
     try:
         return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:  # a list of tensors on a GPU gives the first
         raise ScatrError(f"{name} is no array: {error}") from None

@@ -44,6 +44,8 @@ def inherit_model(config: Config, keep: Sequence[str], folder: Path | None = Non
         return config
     own = folder and folder / RESUME_FILE
     card = read_model_file(own if own and own.exists() else config.train.start_from)[0]
+    if config.model.sensor == "camera" and card.model.sensor != "camera":
+        raise ScatrError(f"a camera recipe cannot start from {config.train.start_from}, a LiDAR model")
     stored = config_values(Config(model=card.model, points=card.points, images=card.images))
     inherited = (
         key for key in stored if key.startswith(("model.", "points.", "images.")) and key not in keep

@@ -19,7 +19,7 @@ class TrainSettings(Struct, frozen=True, forbid_unknown_fields=True):
     # Forward passes per step, each following its own clips.
     accumulate: Annotated[int, Meta(ge=1, le=1024)] = 1
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
-    # A run folder or model file to fine-tune. Its `model` section replaces this config's.
+    # A run folder or model file to fine-tune. Its `model`, `points` and `images` replace this config's.
     start_from: str = ""
 
     # Second Chance Assignment: track queries without an ID may win left-over objects.

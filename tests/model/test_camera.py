@@ -8,14 +8,16 @@ from scipy.spatial.transform import Rotation
 from torch.nn.functional import grid_sample
 
 from scatr import ops
+from scatr.data.images import Views
 from scatr.errors import ScatrError
 from scatr.model.boxes import encode_boxes
 from scatr.model.camera import CameraBackbone
 from scatr.model.camera_attention import CameraAttention, CameraPyramid, box_points, project
 from scatr.model.image_anchors import CAMERA_HEIGHT, ImageHeatmap
 from scatr.model.settings import ModelSettings
-from scatr.training.batch import Objects
+from scatr.training.batch import Objects, collate
 from scatr.training.heatmaps import heatmap_loss
+from tests.training.tiny import DENOISING, build, frame
 
 SETTINGS = ModelSettings(
     backbone="camera",
@@ -139,3 +141,23 @@ def test_pickled_weights_are_not_read(tmp_path):
     torch.save(source.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(ScatrError, match="safetensors"):
         CameraBackbone(SETTINGS).load_pretrained(str(tmp_path))
+
+
+@pytest.mark.parametrize("anchors", ["heatmap", "learned"])
+@pytest.mark.parametrize("labels", [0, 5])
+@pytest.mark.parametrize("mirror", [1, -1])
+def test_every_weight_gets_a_finite_gradient_as_several_processes_need(anchors, labels, mirror):
+    """Labels lie behind the cameras and in their very centre, and the anchors have no heading."""
+    model, objective = build(
+        *("model.backbone=camera", "model.encoder_widths=8,8", f"model.anchors={anchors}", *DENOISING)
+    )
+    (model.anchors.shape if anchors == "heatmap" else model.anchors.boxes).data[..., -4:-2] = 0
+    matrices = (ring()[0] * torch.tensor([1, mirror, 1, 1])).numpy()
+    images = np.random.default_rng(0).integers(256, size=(3, 16, 32, 3), dtype=np.uint8)
+    sample = frame(labels, seen=Views(images, matrices, np.float32([0, 0, 1])), starts_clip=True)
+    sample.boxes[:1, :3] = [-0.3, 0.2 * mirror, -0.1]
+    sample.velocities[:1] = np.nan
+    result = objective(model, collate([sample]), objective.no_tracks(model))
+    sum(result.losses.values()).backward()
+    assert all(loss.isfinite() for loss in result.losses.values())
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())

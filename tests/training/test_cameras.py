@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from PIL import Image
 
 import scatr.track
@@ -17,7 +18,7 @@ from scatr.ranks import Ranks
 from scatr.sim import write_dataset
 from scatr.tracking.scenes import track_scene
 from scatr.tracking.tracker import Tracker
-from scatr.training.initial import initial_model
+from scatr.training.initial import inherit_model, initial_model
 from scatr.training.learner import Learner
 from scatr.training.plan import make_plan
 from scatr.training.run_folder import TRACKS_FILE
@@ -87,6 +88,32 @@ def test_the_wrong_sensor_is_named(trained, data, tmp_path):
         Tracker.load(save_tiny_model(tmp_path)).step_images([], [], [], np.eye(4), 0)
     refusal = command(scatr.track, "--model", trained, "--data", data, "--out", tmp_path / "tracks.json")
     assert "no scene has cameras" in refusal
+
+
+def test_a_rig_that_the_model_cannot_take_is_refused_in_its_own_terms(trained):
+    def step(tracker, cameras):
+        images = np.zeros((cameras, 32, 64, 3), np.uint8)
+        return tracker.step_images(images, [np.eye(3)] * cameras, [np.eye(4)] * cameras, np.eye(4), 0)
+
+    tracker = Tracker.load(trained)
+    with pytest.raises(ScatrError, match="at most 32 cameras, not 33"):
+        step(tracker, 33)
+    with pytest.raises(ScatrError, match="an image for each camera"):
+        tracker.step_images(None, [], [], np.eye(4), 0)
+    assert len(step(tracker, 32))
+
+    card = replace(tracker.card, model=replace(tracker.card.model, track_queries=200))
+    tracker = Tracker(card, card.build().eval())
+    with pytest.raises(ScatrError, match="128 heatmap cells, fewer than the model's 206 queries"):
+        step(tracker, 1)
+    assert len(step(tracker, 2))
+
+
+def test_fine_tuning_takes_a_camera_model_but_never_turns_a_camera_recipe_into_a_lidar_one(trained, tmp_path):
+    tuned = inherit_model(load_config("finetune", [f"train.start_from={trained}"]), ())
+    assert (tuned.model.sensor, tuned.images.size) == ("camera", (32, 64))
+    with pytest.raises(ScatrError, match="a LiDAR model"):
+        inherit_model(load_config("camera-demo", [f"train.start_from={save_tiny_model(tmp_path)}"]), ())
 
 
 def test_the_example_in_the_docs(trained, tmp_path, monkeypatch):
