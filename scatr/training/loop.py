@@ -20,6 +20,7 @@ from scatr.metrics import write_submission
 from scatr.model.file import MODEL_FILE, save_model
 from scatr.ranks import Ranks
 from scatr.tracking.tracker import Tracker
+from scatr.training.batch import Batch
 from scatr.training.initial import check_start, initial_model
 from scatr.training.learner import Learner, StepReport
 from scatr.training.monitor import Monitor, average_reports
@@ -91,7 +92,7 @@ class _Session:
         saved_at = time.monotonic()
         with closing(learner.batches()) as loader:
             for batches in loader:
-                reports += learner.learn(batches)
+                reports += self.learn(batches)
                 overdue = time.monotonic() - saved_at >= settings.checkpoint_seconds
                 stop, save = learner.ranks.any(self.signalled.is_set(), overdue or learner.validation_due)
                 if stop or save or learner.step % report_steps == 0:
@@ -104,6 +105,15 @@ class _Session:
                     if learner.validation_due:
                         self.validate()
                     saved_at = time.monotonic()
+
+    def learn(self, batches: list[Batch]) -> list[StepReport]:
+        try:
+            return self.learner.learn(batches)
+        except torch.OutOfMemoryError as error:
+            raise ScatrError(
+                f"{self.learner.device} ran out of memory at train.batch_size="
+                f"{self.learner.config.train.batch_size}. Lower it, and raise train.accumulate to match."
+            ) from error
 
     def report(self, reports: list[StepReport]) -> None:
         """Every save follows a report, so that a diverged model never replaces a good one."""

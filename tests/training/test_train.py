@@ -161,6 +161,17 @@ def test_a_file_that_goes_missing_under_a_worker_is_named_in_one_line(data, tmp_
     assert "\n" not in message
 
 
+def test_running_out_of_memory_names_the_cure_which_then_works_in_the_same_folder(
+    data, tmp_path, monkeypatch
+):
+    def exhaust(learner):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    after_step(1, exhaust, monkeypatch.setattr)
+    assert "out of memory at train.batch_size=2" in exit_status(data, tmp_path, "train.batch_size=2")
+    assert not exit_status(data, tmp_path, "train.accumulate=2", "train.steps=1")
+
+
 def test_pasting_stops_in_live_workers_and_stays_off_after_a_resume(data, tmp_path, monkeypatch):
     learn, counts = Learner.learn, []
     monkeypatch.setattr(Learner, "learn", lambda *a: counts.append(len(a[1][0].points.points)) or learn(*a))
