@@ -26,7 +26,9 @@ def official_summary(
             evaluation = _evaluation(str(results), kind, root, version.name, builtin_split or _CUSTOM_SPLIT)
             metrics, _ = evaluation.evaluate()
         except (ImportError, SkipTest) as error:  # the devkit raises SkipTest where pandas is missing
-            raise ScatrError(f"--official needs the devkit: pip install 'scatr[devkit]' ({error})") from None
+            raise ScatrError(
+                f"--official needs the devkit: pip install '.[devkit]' in SCATR's folder ({error})"
+            ) from None
         except Exception as error:  # it refuses input with assertions and bare exceptions
             raise ScatrError(f"the devkit cannot score {results}: {error!r}") from error
     return json.loads(json.dumps(metrics.serialize() | {"meta": evaluation.meta}))

@@ -17,7 +17,9 @@ def write_recording(path: Path, story: Story, frames: Iterable[int]) -> None:
     try:
         import rerun as rr
     except ImportError as error:
-        raise ScatrError(f"a .rrd recording needs Rerun: pip install 'scatr[rerun]' ({error})") from error
+        raise ScatrError(
+            f"a .rrd recording needs Rerun: pip install '.[rerun]' in SCATR's folder ({error})"
+        ) from error
 
     recording = rr.RecordingStream("scatr")
     recording.save(path)
