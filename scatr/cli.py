@@ -48,7 +48,7 @@ def main() -> None:
         run(import_module(f"scatr.{name}").main, args, f"scatr {name}")
     elif name == "--version":
         print(__version__)
-    elif name in ("-h", "--help"):
+    elif name in ("-h", "--help", "help"):
         print("Usage: scatr COMMAND [ARGS]...\n")
         print("\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items()))
     else:

@@ -61,6 +61,8 @@ def find_config(path: Path | str, folder: Path = Path()) -> Path:
     for candidate in (folder / given, shipped, Path(f"{shipped}.toml")):
         if candidate.is_file():
             return candidate
+    if (folder / given).is_dir():
+        raise ScatrError(f"{path} is a folder, not a config file: a dataset follows --data, and a run --out")
     names = sorted(file.stem for file in SHIPPED.glob("*.toml"))
     raise ScatrError(f"{path}: no such config file. Those that ship with SCATR: {', '.join(names)}.")
 

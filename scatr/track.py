@@ -99,6 +99,8 @@ def _check_output(option: str, path: Path, kind: str, other: Path | None) -> Non
     what, other_is = ("tracks", "input") if kind == "tracking" else ("detections", "tracks")
     if path.is_dir():
         raise ScatrError(f"{option} {path} is a folder; give a file name")
+    if path.suffix.lower() in (".png", ".gif", ".mp4", ".rrd"):
+        raise ScatrError(f"{option} {path}: write a .json or a .csv, which `scatr view` then draws")
     if other and path.resolve() == other.resolve():
         raise ScatrError(f"{option} {path} would overwrite the {other_is}")
     if path.exists() and not _holds_results(path, kind):

@@ -16,6 +16,8 @@ __all__ = ["Dataset", "Scene", "open_dataset"]
 def open_dataset(path: str | os.PathLike[str]) -> Dataset:
     """Open a nuScenes folder as downloaded, one version folder inside it, or a folder of scans."""
     folder = Path(os.path.abspath(Path(path).expanduser()))
+    if folder.is_file():
+        raise ScatrError(f"{folder} is a file: give the folder of the whole recording or dataset")
     if not folder.is_dir():
         raise ScatrError(f"{folder}: no such folder")
     if versions := version_folders(folder):

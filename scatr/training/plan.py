@@ -47,6 +47,8 @@ def make_plan(config: Config, processes: int) -> Plan:
     train_scenes, val_scenes = _choose_scenes(dataset, train_split, val_split, config.model.sensor)
 
     class_names = _choose_classes(config, dataset)
+    if not any((scene.classes_among(class_names) >= 0).any() for scene in train_scenes):
+        log.warning("The training scenes hold no box of %s: nothing can be learned", some_of(class_names))
     pasted = {name: count for name, count in config.clips.paste.items() if name in class_names}
     gaps = np.concatenate([np.diff(scene.times_us) for scene in train_scenes]) / 1e6
     card = ModelCard(

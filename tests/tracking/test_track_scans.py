@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from scatr import Tracker, evaluate, track
+from scatr import Tracker, evaluate, track, train
 from scatr.classes import DETECTION_CLASSES
 from scatr.data import open_dataset
 from scatr.metrics import Submission, match_scene, read_submission, write_submission
@@ -149,11 +149,25 @@ def test_a_bad_output_is_found_before_the_model_is_loaded(tiny_run, drive, tmp_p
 
     tracked(tiny_run, drive, tmp_path / "t.csv", "--detections-out", tmp_path / "d.csv")
     assert "no such model" in refusal(tmp_path / "t.csv")
+    assert "scatr view" in refusal(tmp_path / "t.MP4")
     assert "cannot be written" in refusal(drive / "poses.txt/new/t.json")
     for precious in (drive / "labels.csv", drive / "poses.txt", tmp_path / "d.csv"):
         assert "something other than earlier tracks" in refusal(precious)
     (tmp_path / "t.csv").replace(drive / "labels.csv")
     assert "something other than earlier tracks" in refusal(drive / "labels.csv")
+
+
+def test_a_scan_or_a_folder_in_the_wrong_place_is_named(tiny_run, drive, tmp_path):
+    arguments = ["--model", tiny_run, "--out", tmp_path / "t.json"]
+    assert "1.npy is a file: give the folder" in command(track, *arguments, "--data", drive / "1.npy")
+    assert "a dataset follows --data" in command(train, drive)
+
+
+def test_labels_without_a_box_get_a_notice_before_training(tiny_run, drive, tmp_path, caplog):
+    (drive / "labels.csv").write_text("scan,id,class,x,y,z,length,width,height,yaw\n1.npy\n11.npy\n")
+    arguments = ["--data", drive, "--out", tmp_path / "run", f"train.start_from={tiny_run}", "train.steps=1"]
+    assert command(train, "finetune", *arguments) is None
+    assert "nothing can be learned" in caplog.text
 
 
 def test_progress_is_shown_on_a_terminal_only(tiny_run, drive, tmp_path, capsys, monkeypatch):
