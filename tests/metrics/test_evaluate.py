@@ -82,5 +82,5 @@ def test_curves_are_drawn_without_a_display(kind, short_data, short_scenes, tmp_
 
 def test_official_says_how_to_get_the_devkit(results, short_data, short_scenes, monkeypatch):
     monkeypatch.setitem(sys.modules, "nuscenes", None)
-    with pytest.raises(ScatrError, match=r"scatr\[devkit\]"):
+    with pytest.raises(ScatrError, match=r"\.\[devkit\]"):
         evaluate.main(results(label_frames(short_scenes)), short_data, official=True)

@@ -145,7 +145,7 @@ def test_a_recording_holds_the_tracks(tmp_path, scene, perfect):
 
 def test_a_recording_without_rerun_says_what_to_install(tmp_path, scene, monkeypatch):
     monkeypatch.setitem(sys.modules, "rerun", None)
-    with pytest.raises(ScatrError, match=r"scatr\[rerun\]"):
+    with pytest.raises(ScatrError, match=r"\.\[rerun\]"):
         render_scene(tmp_path / "x.rrd", scene)
     assert not any(tmp_path.iterdir())
 
