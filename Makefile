@@ -35,7 +35,7 @@ gpu-check:
 .venv/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) "$(TORCH)" "setuptools>=77" ninja pybind11
-	$(PIP) --no-build-isolation --editable ".[dev,devkit,camera]"
+	$(PIP) --no-build-isolation --editable ".[dev,devkit]"
 	touch $@
 
 # The last peer compiles against the installed torch. If that fails, the table lists it as skipped.

@@ -49,7 +49,7 @@ def test_the_reader_agrees_with_the_devkit(filmed):
     for frame, token in enumerate(scene.tokens):
         sample, views = devkit.get("sample", token), frame_views(scene, frame, ImageFormat((64, WIDTH)))
         in_lidar = {box.token: box.center for box in devkit.get_sample_data(sample["data"]["LIDAR_TOP"])[1]}
-        for name, image, matrix in zip(scene.cameras.names, *views, strict=True):
+        for name, image, matrix in zip(scene.cameras.names, *views[:2], strict=True):
             path, boxes, intrinsics = devkit.get_sample_data(sample["data"][name])
             assert (
                 0

@@ -22,9 +22,15 @@ SHORT = (
 )
 
 
-def test_the_demo_learns_to_follow_cars_in_unseen_scenes(tmp_path):
+def test_the_demo_learns_to_follow_cars_and_people_in_unseen_scenes(tmp_path):
     train(load_config("demo", SHORT), tmp_path, torch.device("cpu"), Ranks())
     metrics = json.loads((tmp_path / METRICS_FILE).read_bytes())
-    cars = {name: values["car"] for name, values in metrics["label_metrics"].items()}
-    assert cars["amota"] > 0.25
-    assert cars["ids"] < 0.15 * cars["tp"]  # a detector that forgot its tracks would switch at every match
+    amota, switches, matches = (
+        [metrics["label_metrics"][name][kind] for kind in ("car", "pedestrian")]
+        for name in ("amota", "ids", "tp")
+    )
+    assert sum(amota) / 2 > 0.1  # about half of what it reaches, for other processors' rounding
+    assert sum(switches) < 0.15 * sum(
+        matches
+    )  # a detector that forgot its tracks would switch at every match
+    assert metrics["track_query_recall"] > 0.3

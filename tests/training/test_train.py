@@ -174,7 +174,7 @@ def test_running_out_of_memory_names_the_cure_which_then_works_in_the_same_folde
 
 def test_pasting_stops_in_live_workers_and_stays_off_after_a_resume(data, tmp_path, monkeypatch):
     learn, counts = Learner.learn, []
-    monkeypatch.setattr(Learner, "learn", lambda *a: counts.append(len(a[1][0].points.points)) or learn(*a))
+    monkeypatch.setattr(Learner, "learn", lambda *a: counts.append(len(a[1][0].seen.points)) or learn(*a))
     train_tiny(data, tmp_path / "plain", "train.steps=12")
     after_step(8, terminate, monkeypatch.setattr)
     pasting = ("train.steps=12", "clips.paste={car=5}", "clips.paste_until=0.5", "data.workers=1")
@@ -196,7 +196,7 @@ def test_accumulation_averages_the_gradients_of_micro_batches_with_memories_of_t
 
     both, *singles = learner_of(2), learner_of(1), learner_of(1)
     for batches in both.batches():
-        assert not torch.equal(batches[0].points.points, batches[1].points.points)
+        assert not torch.equal(batches[0].seen.points, batches[1].seen.points)
         both.learn(batches)
         for single, batch in zip(singles, batches, strict=True):
             single.learn([batch])
