@@ -131,7 +131,7 @@ class ClipStream:
             pasted = self._paster.draw(position, frames, random)
         labels = scene.require_labels()
         classes = np.where(_in_lifetime(labels), scene.classes_among(self.class_names), -1)
-        framing = _draw_framing(self.clips, self._random(_FRAMING, steps.start, slot))
+        framing = _draw_framing(self.clips, self._random(_FRAMING, steps.start, slot), augmented_from_lidar)
         played = frames[::-1] if backwards else frames
         return Clip(scene, steps, played, augmented_from_lidar, classes, pasted, framing)
 
@@ -169,8 +169,12 @@ def _draw_augmentation(clips: ClipSettings, random: np.random.Generator) -> np.n
     return matrix
 
 
-def _draw_framing(clips: ClipSettings, random: np.random.Generator) -> Framing:
-    return Framing(random.uniform(*clips.image_zoom), random.random(), random.random() < clips.image_flip)
+def _draw_framing(
+    clips: ClipSettings, random: np.random.Generator, augmented_from_lidar: np.ndarray
+) -> Framing:
+    """Images are mirrored with the world, or a car facing left would look like one facing right."""
+    mirrored = bool(np.linalg.det(augmented_from_lidar) < 0)
+    return Framing(random.uniform(*clips.image_zoom), random.random(), mirrored)
 
 
 def _in_lifetime(labels: Labels) -> np.ndarray:

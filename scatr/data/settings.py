@@ -49,7 +49,7 @@ class ClipSettings(Struct, frozen=True, forbid_unknown_fields=True):
     scale: tuple[_Factor, _Factor] = (0.9, 1.1)
     # The standard deviation of the shift along each axis, in metres.
     shift: _Metres = 0.5
-    # The chance of mirroring x and, separately, y.
+    # The chance of mirroring x and, separately, y. Images are mirrored with the world.
     flip: _Share = 0.5
     # Put the points in random order, so that a cap on points or voxels drops a random part.
     shuffle_points: bool = False
@@ -59,8 +59,6 @@ class ClipSettings(Struct, frozen=True, forbid_unknown_fields=True):
     paste_until: _Share = 0.75
     # The least and the greatest factor on the width that images are resized to, before a random crop.
     image_zoom: tuple[_Factor, _Factor] = (1.0, 1.0)
-    # The chance of swapping left and right in the images.
-    image_flip: _Share = 0.0
 
     def __post_init__(self) -> None:
         for name, (least, greatest) in (("scale", self.scale), ("image_zoom", self.image_zoom)):

@@ -22,7 +22,7 @@ from tests.data.streams import EVERYWHERE, assert_same_sample, stream_of
 
 SMALL = ImageFormat((32, 96))
 LENS = np.array([[500.0, 0, 330], [0, 520, 170], [0, 0, 1]])
-AUGMENTED = {"image_zoom": (0.8, 1.3), "image_flip": 0.5}
+AUGMENTED = {"image_zoom": (0.8, 1.3)}
 
 
 def project(views, xyz):
@@ -97,7 +97,7 @@ def test_they_do_so_through_the_augmentation(real_data, real):
         sample, clip = stream.sample(step, 0), stream.clip(step, 0)
         assert centre_errors(real_data, sample.seen, sample.boxes[:, :3], clip.framing)[known].max() < 0.05
         seen.add((clip.framing.flip, np.linalg.det(clip.augmented_from_lidar) < 0))
-    assert len(seen) == 4
+    assert seen == {(False, False), (True, True)}
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -29,7 +29,7 @@ from tests.training.tiny import DENOISING, after_step, assert_same_state, termin
 
 CAMERA = (
     *("model.backbone=camera", "model.encoder_widths=8,8", "images.size=32,64", "tracking.threshold=0"),
-    *("clips.image_flip=0.5", "clips.image_zoom=0.9,1.1", "data.val_split=sim_val", *DENOISING),
+    *("clips.image_zoom=0.9,1.1", "data.val_split=sim_val", *DENOISING),
 )
 
 
