@@ -12,6 +12,7 @@ import sys
 import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 import pybind11
@@ -63,7 +64,8 @@ def cpu_units(sources: Sequence[Path], levels: Sequence[str]) -> list[Unit]:
 
 
 def cuda_units(sources: Sequence[Path], nvcc: Path) -> list[Unit]:
-    command = [str(nvcc), "-ccbin", CXX[0], "-std=c++17", "-O3", f"-I{CSRC}", "--expt-relaxed-constexpr"]
+    host = list(takewhile(lambda word: word[0] != "-", CXX))[-1]  # of "ccache g++", g++
+    command = [str(nvcc), "-ccbin", host, "-std=c++17", "-O3", f"-I{CSRC}", "--expt-relaxed-constexpr"]
     command += [
         "-Xcompiler=-fPIC,-fvisibility=hidden",
         "--resource-usage",
