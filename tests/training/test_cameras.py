@@ -100,13 +100,15 @@ def test_a_rig_that_the_model_cannot_take_is_refused_in_its_own_terms(trained):
         step(tracker, 33)
     with pytest.raises(ScatrError, match="an image for each camera"):
         tracker.step_images(None, [], [], np.eye(4), 0)
-    assert len(step(tracker, 32))
+    step(tracker, 32)
+    assert len(tracker.detections()) == 18
 
     card = replace(tracker.card, model=replace(tracker.card.model, track_queries=200))
     tracker = Tracker(card, card.build().eval())
     with pytest.raises(ScatrError, match="128 heatmap cells, fewer than the model's 206 queries"):
         step(tracker, 1)
-    assert len(step(tracker, 2))
+    step(tracker, 2)
+    assert len(tracker.detections()) == 206
 
 
 def test_fine_tuning_takes_a_camera_model_but_never_turns_a_camera_recipe_into_a_lidar_one(trained, tmp_path):
