@@ -14,8 +14,8 @@ from scatr.errors import ScatrError, some_of
 
 if TYPE_CHECKING:
     from scatr.data import Dataset, Scene
+    from scatr.data.settings import SensorKind
     from scatr.metrics import Submission
-    from scatr.metrics.submission import Sensor
     from scatr.ranks import Ranks
     from scatr.tracking.scenes import Results
     from scatr.tracking.tracker import Tracker
@@ -87,7 +87,7 @@ def _track(tracker: "Tracker", scenes: "list[Scene]", ranks: "Ranks", detect: bo
         return track_scenes(tracker, scenes, ranks, detect, lambda scene, frame: bar.advance(task))
 
 
-def _write(path: Path, submission: "Submission", sensor: "Sensor | None" = None) -> None:
+def _write(path: Path, submission: "Submission", sensor: "SensorKind | None" = None) -> None:
     from scatr.metrics import write_submission
 
     write_submission(path, submission, sensor)

@@ -1,7 +1,7 @@
 """The data sections of a config."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -34,6 +34,7 @@ class ImageFormat(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 InputFormat = PointFormat | ImageFormat
+SensorKind = Literal["lidar", "camera"]
 
 
 class ClipSettings(Struct, frozen=True, forbid_unknown_fields=True):

@@ -15,12 +15,13 @@ import msgspec
 import numpy as np
 
 from scatr.classes import ATTRIBUTES
+from scatr.data.settings import SensorKind
 from scatr.data.text import read_text
 from scatr.errors import ScatrError, suggestion
 from scatr.files import atomic_path
 from scatr.geometry import quaternion_from_yaw, yaw_from_quaternion
 from scatr.metrics.boxes import Boxes
-from scatr.metrics.submission import Kind, Sensor, Submission, kept_ids, name_frames, numbered
+from scatr.metrics.submission import Kind, Submission, kept_ids, name_frames, numbered
 from scatr.metrics.table import is_table, read_table, write_table
 
 log = logging.getLogger(__name__)
@@ -88,13 +89,13 @@ def read_submission(path: Path | str) -> Submission:
     return submission
 
 
-def write_submission(path: Path | str, submission: Submission, sensor: Sensor | None = None) -> None:
+def write_submission(path: Path | str, submission: Submission, sensor: SensorKind | None = None) -> None:
     """As JSON or, if the name ends in .csv, as a table. `sensor` goes into `meta`; None keeps that."""
     meta = dict(submission.meta)
     if sensor is not None:
-        if sensor not in get_args(Sensor):
+        if sensor not in get_args(SensorKind):
             raise ScatrError(f"sensor must be 'lidar' or 'camera', not {sensor!r}")
-        meta |= {f"use_{name}": name == sensor for name in get_args(Sensor)}
+        meta |= {f"use_{name}": name == sensor for name in get_args(SensorKind)}
     if is_table(path):
         write_table(Path(path), submission)
         return

@@ -14,7 +14,6 @@ from scatr.metrics.boxes import Boxes
 from scatr.tracks import Tracks
 
 Kind = Literal["tracking", "detection"]
-Sensor = Literal["lidar", "camera"]
 
 MAX_BOXES_PER_FRAME = 500
 LIDAR_ONLY = {

@@ -34,7 +34,8 @@ def batch_of(frames: Sequence[np.ndarray | Views]) -> Seen:
     if isinstance(frames[0], Views):
         return ViewBatch(*(torch.from_numpy(np.stack(parts)) for parts in zip(*frames, strict=True)))
     owners = np.repeat(np.arange(len(frames), dtype=np.int32), [len(points) for points in frames])
-    return PointBatch(torch.from_numpy(np.concatenate(frames)), torch.from_numpy(owners), len(frames))
+    merged = frames[0] if len(frames) == 1 else np.concatenate(frames)  # tracking needs no copy
+    return PointBatch(torch.from_numpy(merged), torch.from_numpy(owners), len(frames))
 
 
 class Backbone(nn.Module):

@@ -66,10 +66,8 @@ class CameraAttention(nn.Module):
         heads, levels, _, count = self.pattern
         learned = self.offsets(query).float().unflatten(-1, (-1, 3)).sigmoid() - 0.5
         points = box_points(boxes, torch.cat([self.fixed.expand(*boxes.shape[:2], -1, -1), learned], dim=2))
-        locations, shares = (
-            values.unflatten(1, (-1, count)).transpose(2, 3)[
-                :, :, None, None
-            ]  # [B, Q, 1, 1, cameras, P, ...]
+        locations, shares = (  # [B, Q, 1, 1, cameras, P, ...]
+            values.unflatten(1, (-1, count)).transpose(2, 3)[:, :, None, None]
             for values in project(points.flatten(1, 2), pyramid.image_from_lidar)[:2]
         )
         weights = self.weights(query).float().unflatten(-1, (heads, -1)).softmax(-1)

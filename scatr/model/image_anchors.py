@@ -18,9 +18,7 @@ class ImageHeatmap(NamedTuple):
     """Cells are counted through each camera's rows in turn."""
 
     logits: Tensor  # [B, cameras, Y, X, K], high where an object's centre is seen
-    placement: (
-        Tensor  # [B, cameras * Y * X, 3]: the way to that centre in cells, and log cells on to its foot
-    )
+    placement: Tensor  # [B, cameras * Y * X, 3]: cells to that centre, and log cells on to its foot
     image_from_lidar: Tensor  # [B, cameras, 3, 4]
     up: Tensor  # [B, 3]
 

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from scatr.data.settings import SensorKind
+
 Count = Annotated[int, Meta(ge=1, le=4096)]
 Counts = Annotated[tuple[Count, ...], Meta(min_length=1, max_length=6)]
 Metres = Annotated[float, Meta(gt=0)]
@@ -97,7 +99,7 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError(f"point_range holds fewer heatmap cells of {side} m than there are queries")
 
     @property
-    def sensor(self) -> Literal["lidar", "camera"]:
+    def sensor(self) -> SensorKind:
         return "camera" if self.backbone == "camera" else "lidar"
 
     @property
