@@ -61,6 +61,7 @@ def main(
     from scatr.data.inputs import BoxInput
     from scatr.results.files import check_results_path, write_submission
     from scatr.results.kitti_files import takes_kitti_files
+    from scatr.tracking import ranked
     from scatr.tracking.baselines import link_file
     from scatr.tracking.offline import find_min_score, finish_tracks
 
@@ -71,19 +72,21 @@ def main(
         check_results_path("--detections-out", detections_out, "detection", out, dataset)
     if takes_kitti_files(dataset, out):
         _check_kitti_options(split, out_frame)
-    is_ranked = bool(dataset.benchmark_splits) and out.suffix.lower() == ".json" and not offline
+    # The benchmark tries every threshold itself, unless the user has chosen one.
+    is_ranked = (
+        bool(dataset.benchmark_splits) and out.suffix.lower() == ".json" and not offline and min_score is None
+    )
+    finds_min_score = drops_faded = False
     if detections and not model and tracker != "scatr":
         if not tracker:  # the shipped box model is behind on one benchmark
             log.info("No --tracker given: using simpletrack. --tracker scatr is the learned one")
         found, sensor = [link_file(detections, tracker or "simpletrack", dataset, split, boxes_frame)], None
-        if not tracker and min_score is None and not is_ranked:
-            min_score = find_min_score(found[0], dataset.scenes_with(found[0].tokens))
+        finds_min_score = not tracker and min_score is None and not is_ranked
     else:
         # torch is imported only here, so the baselines start quickly.
         from scatr.model.file import BOX_MODEL, LIDAR_MODEL
         from scatr.runtime.device import choose_device
         from scatr.runtime.distributed import init_distributed
-        from scatr.tracking import ranked
         from scatr.tracking.scenes import track_file, track_with_progress
         from scatr.tracking.tracker import Tracker
 
@@ -100,7 +103,7 @@ def main(
                 advice = "drop" if detections else "add"
                 raise ScatrError(f"{model} is a {loaded.input.sensor} model: {advice} --detections")
             is_box_model = bool(detections) or str(loaded.card.tracking.linker) == "scatr"
-            if is_ranked := is_ranked and min_score is None and (is_box_model or not model):
+            if drops_faded := is_ranked and (is_box_model or not model):
                 log.info("Keeping weak tracks too, since the benchmark ranks them; --min-score changes that")
                 loaded.threshold = ranked.BOX_THRESHOLD if is_box_model else ranked.LIDAR_THRESHOLD
             elif is_box_model:
@@ -114,10 +117,12 @@ def main(
                 scenes = dataset.select(split, type(loaded.input))
                 results = track_with_progress(loaded, scenes, distributed, bool(detections_out))
         found, sensor = list(filter(None, results or ())), loaded.input.sensor
-        if found and is_ranked:
-            found[0] = ranked.without_faded(found[0], dataset.scenes_with(found[0].tokens))
     if found:  # of several processes, only the first has results
-        found[0] = finish_tracks(found[0], dataset.scenes_with(found[0].tokens), min_score, offline)
+        scenes = dataset.scenes_with(found[0].tokens)
+        if finds_min_score:
+            min_score = find_min_score(found[0], scenes)
+        tracks = ranked.without_faded(found[0], scenes) if drops_faded else found[0]
+        found[0] = finish_tracks(tracks, scenes, min_score, offline)
     for path, submission in zip(filter(None, (out, detections_out)), found, strict=False):
         written = write_submission(path, submission, sensor, dataset, out_frame)
         log.info("Wrote %d boxes in %d frames to %s", written, len(submission.tokens), path)
