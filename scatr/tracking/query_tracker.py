@@ -10,12 +10,12 @@ from scatr.errors import ScatrError
 from scatr.geometry import boxes_to_world, relative_pose
 from scatr.model.file import ModelCard
 from scatr.model.network import Scatr
-from scatr.model.queries import NO_ID, Motion, Predictions, TrackState, decode_boxes
+from scatr.model.queries import NO_ID, Predictions, TrackState, decode_boxes
 from scatr.model.settings import TrackingSettings
 from scatr.ops.threads import share_cores
 from scatr.runtime.allocator import expect_large_blocks
 from scatr.runtime.device import autocast, is_gpu, to_device
-from scatr.tracking.gpu_frame import GpuFrame
+from scatr.tracking.model_step import ModelStep
 from scatr.tracks import Tracks
 
 # Frame times jitter, so "one second" must be reached by two frames that are 0.49 s apart.
@@ -87,7 +87,7 @@ class QueryTracker:
         self.card, self.model, self.device = card, model, next(model.parameters()).device
         gains = is_gpu(self.device) or sum(map(torch.numel, model.parameters())) >= _LARGE_MODEL
         self.precision = "float32" if precision == "auto" and not gains else precision
-        self.gpu_frame = GpuFrame(model, self.device) if is_gpu(self.device) else None
+        self.model_step = ModelStep(model, self.device)
         expect_large_blocks()
 
     @torch.inference_mode()
@@ -111,7 +111,7 @@ class QueryTracker:
 
         batch = to_device(self.model.backbone.collate([inputs]), self.device)
         with autocast(self.device, self.precision):
-            predictions, kept, state = (self.gpu_frame or self._cpu_frame)(batch, *motion, continues, state)
+            predictions, kept, state = self.model_step(batch, *motion, continues, state)
         identities = known.update(predictions.logits.sigmoid().numpy(), elapsed, self.card.tracking)
         return QueryFrame(world_from_lidar, time, continues, predictions, identities, kept, state)
 
@@ -147,21 +147,6 @@ class QueryTracker:
         boxes, velocities = (values.numpy() for values in decode_boxes(predictions.boxes.double()))
         placed = boxes_to_world(frame.world_from_lidar, boxes, velocities)
         return Tracks(ids, np.array(self.card.class_names)[classes], scores.double().numpy(), *placed)
-
-    def _cpu_frame(
-        self,
-        inputs: Any,
-        current_from_previous: np.ndarray,
-        elapsed: float,
-        continues: bool,
-        state: TrackState,
-    ) -> tuple[Predictions, np.ndarray, TrackState]:
-        """As a `GpuFrame`."""
-        pose = torch.tensor(current_from_previous[None], dtype=torch.float32)
-        output = self.model(inputs, Motion(pose, torch.tensor([elapsed]), torch.tensor([continues])), state)
-        carried = output.scores.topk(self.card.model.track_queries).indices
-        predictions = Predictions(*(values[-1, 0, 0] for values in output.layers))
-        return predictions, carried[0, 0].numpy(), output.carry(carried)
 
 
 def _best(objects: Tracks, rows: np.ndarray, count: int) -> Tracks:

@@ -51,7 +51,7 @@ def test_the_graph_gives_the_tracks_of_plain_launches(gpu, name, precision, monk
     monkeypatch.setenv("SCATR_GRAPHS", "0")
     plain = make_tracker(gpu, *MODELS[name], precision=precision)
     assert_same_tracks(*([tracker.step(*sweep) for sweep in drive(4)] for tracker in (graphed, plain)), 1e-4)
-    graph = graphed._queries.gpu_frame.graph
+    graph = graphed._queries.model_step.graph
     assert (graph.recordings, graph.failed) == (1, False)
     assert graphed.frame.predictions.boxes.dtype == torch.float32
 
@@ -66,14 +66,14 @@ def test_the_gpu_gives_the_tracks_of_the_cpu(gpu, name, monkeypatch):
 
 
 def test_the_graph_grows_with_the_voxels(gpu, monkeypatch):
-    monkeypatch.setattr("scatr.tracking.gpu_frame.LEAST_SPARE", 0)
+    monkeypatch.setattr("scatr.tracking.model_step.LEAST_SPARE", 0)
     graphed = make_tracker(gpu, *PAPER)
     monkeypatch.setenv("SCATR_GRAPHS", "0")
     plain, (points, pose, _) = make_tracker(gpu, *PAPER), next(drive(2))
     frames = [np.pad(points[:size], [(0, 0), (0, 1)]) for size in (0, 3, 12, 50, 200, 20, 400)]
     tracks = ([t.advance(frame, pose, i / 2) for i, frame in enumerate(frames)] for t in (graphed, plain))
     assert_same_tracks(*tracks, 1e-4)
-    assert not graphed._queries.gpu_frame.graph.failed
+    assert not graphed._queries.model_step.graph.failed
 
 
 def test_a_camera_model_replays_whole(gpu, monkeypatch):
@@ -90,7 +90,7 @@ def test_a_camera_model_replays_whole(gpu, monkeypatch):
         [t.advance(views, np.eye(4), i / 2) for i, views in enumerate(frames)] for t in (graphed, plain)
     )
     assert_same_tracks(*tracks, 1e-4)
-    assert graphed._queries.gpu_frame.graph.recording
+    assert graphed._queries.model_step.graph.recording
     matrices = torch.randn(5, 2, 3, 3, dtype=torch.float64, device=gpu)
     torch.testing.assert_close(_inverse(matrices), torch.linalg.inv(matrices))
 

@@ -1,4 +1,4 @@
-"""The model's step on a GPU: one small upload, one graph for all that has fixed shapes, and one copy back."""
+"""The model's step. On a GPU it is one small upload, one graph for all of fixed shape, and one copy back."""
 
 import operator
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from scatr.runtime.graphs import Graphed, KeptCasts, uses_graphs
 HEADROOM, LEAST_SPARE = 1.5, 1024
 
 
-class GpuFrame:
+class ModelStep:
     """Runs a model on one frame. Call it in inference mode, and always under the same autocast."""
 
     def __init__(self, model: Scatr, device: torch.device) -> None:
@@ -41,12 +41,12 @@ class GpuFrame:
         """The last layer's predictions and the carried queries [T], both on the host, and the next state."""
         numbers = np.append(current_from_previous, (elapsed, continues)).astype(np.float32)
         motion = torch.from_numpy(numbers).to(self.device, non_blocking=True)
-        inputs = self.model.prepare(inputs)
-        if isinstance(inputs, VoxelBatch) and self.graph and not self.graph.failed:
-            encoded: Encoded | VoxelBatch = self._padded(inputs, self.graph)
+        graph = self.graph if self.graph and not self.graph.failed else None
+        if graph and isinstance(inputs := self.model.prepare(inputs), VoxelBatch):
+            encoded: Encoded | VoxelBatch = self._padded(inputs, graph)
         else:
             encoded = self.model.dynamic_part(inputs)
-        results, state = (self.graph or self._step)(encoded, motion, state)
+        results, state = (graph or self._step)(encoded, motion, state)
         results = results.cpu()
         logits, boxes, quality, order = results.split(
             [results.shape[1] - STATE_SIZE - 3, STATE_SIZE, 2, 1], 1
