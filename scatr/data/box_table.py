@@ -6,13 +6,15 @@ import logging
 import math
 import re
 import unicodedata
-from array import array
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import batched, compress, count, dropwhile
+from operator import itemgetter
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from scatr.errors import ScatrError
@@ -36,8 +38,12 @@ _OPTIONAL = {
 }
 _BLANKS = ("", "na", "n/a", "#n/a", "null", "none", "-")
 _MAX_TITLE_LINES = 100
+_BATCH_ROWS = 2000  # read a column at a time, which is quicker than by rows
+_ROW_FIELDS = ("lines", "scans", "ids", "classes", "numbers")
 # Text that a spreadsheet would run as a formula, or that we would read as a comment, gets an apostrophe.
 _NEEDS_APOSTROPHE = re.compile(r"[=+\-@#'\s]")
+
+type Row = tuple[str, ...]  # its cells, in the order of `_KNOWN`
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,7 @@ class BoxTable:
     frame: str = ""  # "world" or "sensor", if the file states it
 
     def __getitem__(self, rows: np.ndarray) -> "BoxTable":
-        columns = ("lines", "scans", "ids", "classes", "numbers")
-        return replace(self, **{name: getattr(self, name)[rows] for name in columns})
+        return replace(self, **{name: getattr(self, name)[rows] for name in _ROW_FIELDS})
 
     @property
     def boxes(self) -> np.ndarray:
@@ -68,48 +73,44 @@ class BoxTable:
     def scores(self) -> np.ndarray:
         return self.numbers[:, 9]
 
-    def require(self, sound: np.ndarray, cause: str) -> None:
-        """Refuse the first row that is not `sound` [N]. `cause` may mention its {scan} and {id}."""
+    def require(self, sound: np.ndarray, cause: str, cells: Sequence[str] = ()) -> None:
+        """Refuse the first row that is not `sound` [N]. `cause` may mention its {scan}, {id} and {cell}."""
         if not sound.all():
-            row = sound.argmin()
-            cause = cause.format(scan=repr(self.scans[row]), id=repr(self.ids[row]))
+            row = int(sound.argmin())
+            cell = repr(cells[row]) if cells else ""
+            cause = cause.format(scan=repr(self.scans[row]), id=repr(self.ids[row]), cell=cell)
             raise ScatrError(f"{self.path}, line {self.lines[row]}: {cause}")
 
 
 def read_box_table(path: Path) -> BoxTable:
     """Columns come in any order and letter case. Others are ignored, as are comments and blank lines."""
-    lines: list[int] = []
-    texts, numbers = [], array("d")
-    marks: set[str] = set()
-    counts: Counter[str] = Counter()
-    frames: set[str] = set()
-    for line, (*cells, frame) in _rows(path):
-        scan, id_, name = (cell.removeprefix("'") for cell in cells[:3])
-        if not lines and not scan and not re.search(r"\d", "".join(cells)):
-            continue  # units under the header
-        try:
-            if not scan:
-                raise ScatrError("the scan is blank")
-            if not name and any(cells[1:]):
-                raise ScatrError("the class is blank")
-            numbers.extend(_numbers(cells[3:], marks) if name else [math.nan] * len(_NUMBERS))
-            frames.update([frame.lower()] if name else ())
-            if len(frames) > 1 or not frames <= {"", "world", "sensor"}:
-                raise ScatrError(
-                    f"{FRAME_COLUMN} must be world in every row or sensor in every row, not {frame!r}"
-                )
-            counts[scan] += bool(name)
-            if counts[scan] > MAX_BOXES_PER_SCAN:
-                raise ScatrError(f"{scan} has more than the limit of {MAX_BOXES_PER_SCAN} boxes")
-        except ScatrError as error:
-            raise ScatrError(f"{path}, line {line}: {error}") from None
-        lines.append(line)
-        texts.append((scan, id_, name))
-    scans, ids, classes = np.array(texts, object).reshape(-1, 3).T
-    values = np.reshape(numbers, (-1, len(_NUMBERS)))
-    table = BoxTable(path, np.array(lines, int), scans, ids, classes, values, "".join(frames))
-    table.require(~(np.abs(table.boxes[:, 6]) > 4 * np.pi), "the yaw must be in radians, not degrees")
-    return table
+    parts = [BoxTable(path, np.zeros(0, int), *np.zeros((3, 0), object), np.zeros((0, len(_NUMBERS))))]
+    counters: dict[str, Iterator[int]] = defaultdict(count)
+    mark, frame = "", None
+    for batch in batched(dropwhile(_is_units, _rows(path)), _BATCH_ROWS):
+        lines, rows = zip(*batch, strict=True)
+        *columns, stated = zip(*rows, strict=True)
+        texts = (np.array([cell.removeprefix("'") for cell in column], object) for column in columns[:3])
+        part = BoxTable(path, np.array(lines), *texts, np.empty((len(rows), len(_NUMBERS))))
+        is_box = part.classes != ""
+        part.require(part.scans != "", "the scan is blank")
+        part[~is_box].require(
+            np.array([not any(row[1:-1]) for row in compress(rows, ~is_box)]), "the class is blank"
+        )
+        mark = mark or _decimal_mark(rows)
+        for name, cells, values in zip(_NUMBERS, columns[3:], part.numbers.T, strict=True):
+            values[:] = _numbers(part, name, cells, mark)
+        frames = np.array(list(map(str.lower, stated)), object)
+        frame = next(compress(frames, is_box), None) if frame is None else frame
+        cause = FRAME_COLUMN + " must be world in every row or sensor in every row, not {cell}"
+        part.require(~is_box | ((frames == frame) & (frame in ("", "world", "sensor"))), cause, stated)
+        earlier = np.array([next(counters[scan]) for scan in part.scans[is_box]])
+        cause = f"{{scan}} has more than the limit of {MAX_BOXES_PER_SCAN} boxes"
+        part[is_box].require(earlier < MAX_BOXES_PER_SCAN, cause)
+        part.require(~(np.abs(part.boxes[:, 6]) > 4 * np.pi), "the yaw must be in radians, not degrees")
+        parts.append(part)
+    joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _ROW_FIELDS}
+    return BoxTable(path, frame=frame or "", **joined)
 
 
 def in_one_spelling(tables: Iterable[BoxTable]) -> list[BoxTable]:
@@ -130,18 +131,22 @@ def in_one_spelling(tables: Iterable[BoxTable]) -> list[BoxTable]:
 def write_box_table(path: Path, frames: Mapping[str, Tracks], coordinates: str = "") -> None:
     """Numbers keep every digit. The byte-order mark is what makes Excel read accents."""
     with atomic_path(path) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file)
+        writer, as_text = csv.writer(file), cache(spreadsheet_text)
         header, stated = (_KNOWN, [coordinates]) if coordinates else (COLUMNS, [])
         writer.writerow(header)
         for scan, tracks in frames.items():
             if not len(tracks):
-                writer.writerow([spreadsheet_text(scan), *[""] * (len(header) - 1)])
+                writer.writerow([as_text(scan), *[""] * (len(header) - 1)])
+                continue
+            # msgspec prints numbers many times faster than Python, and those that are not finite as null.
             numbers = np.column_stack([tracks.boxes, tracks.velocities, tracks.scores]).tolist()
-            for id_, name, values in zip(tracks.ids.tolist(), tracks.classes.tolist(), numbers, strict=True):
-                cells = [value if math.isfinite(value) else "" for value in values]
-                writer.writerow(
-                    [spreadsheet_text(scan), id_ if id_ >= 0 else "", spreadsheet_text(name), *cells, *stated]
+            printed = msgspec.json.encode(numbers).decode().replace("null", "")[2:-2].split("],[")
+            writer.writerows(
+                [as_text(scan), id_ if id_ >= 0 else "", as_text(name), *cells.split(","), *stated]
+                for id_, name, cells in zip(
+                    tracks.ids.tolist(), tracks.classes.tolist(), printed, strict=True
                 )
+            )
 
 
 def is_our_table(start: bytes) -> bool:
@@ -155,12 +160,12 @@ def spreadsheet_text(text: str) -> str:
     return f"'{text}" if _NEEDS_APOSTROPHE.match(text) else text
 
 
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number, and its cells in the order of `_KNOWN`. No line that may hold a box is lost."""
+def _rows(path: Path) -> Iterator[tuple[int, Row]]:
+    """Each row, after its line number. No line that may hold a box is lost."""
     lines = io.StringIO(read_text(path), newline=None).readlines()
     try:
         header_line, delimiter, header = _find_header(path, lines)
-        places = _column_places(header, f"{path}, line {header_line}")
+        known_cells = itemgetter(*_column_places(header, f"{path}, line {header_line}"))
         needed = max(header.index(name) for name in COLUMNS if name not in _OPTIONAL) + 1
         commented = 0
         for number, text in enumerate(lines, start=1):
@@ -187,14 +192,14 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
             header_line,
         )
         for row in reader:
-            first, line, cells = line + 1, header_line + reader.line_num, [cell.strip() for cell in row]
+            first, line, cells = line + 1, header_line + reader.line_num, list(map(str.strip, row))
             if line > first and any("\n" in cell and cell.count(delimiter) >= needed - 1 for cell in row):
                 raise ScatrError(f"{path}, line {first}: an unclosed quote swallows the rows below")
-            if not any(cells) or _column_names(cells) == header:  # files that were joined repeat it
-                continue
+            if not any(cells) or (_column_names(cells[:1]) == header[:1] and _column_names(cells) == header):
+                continue  # files that were joined repeat the header
             if any(cells[len(header) :]) or (len(cells) < needed and any(cells[1:])):
                 raise ScatrError(f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}")
-            yield line, [cells[at] if at is not None and at < len(cells) else "" for at in places]
+            yield line, known_cells(cells + [""] * len(header))
     except csv.Error as error:
         raise ScatrError(f"{path} is not a CSV file, or has an unclosed quote: {error}") from None
 
@@ -215,8 +220,8 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     raise ScatrError(f"{path} has no column {', '.join(missing)}: its header should be {','.join(COLUMNS)}")
 
 
-def _column_places(header: list[str], where: str) -> list[int | None]:
-    """Where each of `_KNOWN` is in the header, under its own name or else a usual one."""
+def _column_places(header: list[str], where: str) -> list[int]:
+    """Where each of `_KNOWN` is in the header, under its own name or else a usual one; or -1."""
     places = []
     for name in _KNOWN:
         pattern = name if name in header else _OPTIONAL[name]
@@ -224,7 +229,7 @@ def _column_places(header: list[str], where: str) -> list[int | None]:
         if len(found) > 1:
             both = " and ".join(header[at] for at in found[:2])
             raise ScatrError(f"{where}: two columns, {both}, could hold the {name}; name one alone {name}")
-        places.append(found[0] if found else None)
+        places.append(found[0] if found else -1)
     return places
 
 
@@ -236,20 +241,35 @@ def _column_names(cells: list[str]) -> list[str]:
     return [cell.strip(" \t\xa0\ufeff").lower() for cell in cells]
 
 
-def _numbers(cells: list[str], marks: set[str]) -> list[float]:
-    """`marks` gathers the file's decimal marks. With both, one of them would be separating thousands."""
-    values = []
-    for column, cell in zip(_NUMBERS, cells, strict=True):
-        marks.update(mark for mark in ".," if mark in cell)
-        if len(marks) > 1:
-            raise ScatrError(f"{column} is {cell!r}: the file's numbers mix points and commas")
-        try:
-            value = (
-                math.nan if cell.lower() in _BLANKS else float(cell.replace(",", ".").replace("\u2212", "-"))
-            )
-        except ValueError:
-            value = math.inf
-        if math.isinf(value) or (math.isnan(value) and column not in _OPTIONAL):
-            raise ScatrError(f"{column} must be a number, not {cell!r}")
-        values.append(value)
+def _is_units(numbered_row: tuple[int, Row]) -> bool:
+    """Whether a row under the header could give units."""
+    _, cells = numbered_row
+    return not cells[0] and not re.search(r"\d", "".join(cells))
+
+
+def _decimal_mark(rows: Iterable[Row]) -> str:
+    """The first point or comma in a number, or ""."""
+    return next((char for row in rows for char in "".join(row[3:-1]) if char in ".,"), "")
+
+
+def _numbers(table: BoxTable, name: str, cells: Sequence[str], mark: str) -> np.ndarray:
+    """float64 [N], of one column. A file's other mark than its first would be separating thousands."""
+    if (other := "." if mark == "," else ",") in "".join(cells):
+        cause = name + " is {cell}: the file's numbers mix points and commas"
+        table.require(np.array([other not in cell for cell in cells]), cause, cells)
+    try:
+        values = np.fromiter(map(float, cells), np.float64)
+    except ValueError:
+        values = np.fromiter(map(cache(_number), cells), np.float64)
+    may_be_blank = (table.classes == "") | (name in _OPTIONAL)
+    sound = np.isfinite(values) | (np.isnan(values) & may_be_blank)
+    table.require(sound, name + " must be a number, not {cell}", cells)
     return values
+
+
+def _number(cell: str) -> float:
+    """NaN if the cell is blank, and infinity if it is no number."""
+    try:
+        return math.nan if cell.lower() in _BLANKS else float(cell.replace(",", ".").replace("\u2212", "-"))
+    except ValueError:
+        return math.inf

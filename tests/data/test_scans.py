@@ -219,7 +219,7 @@ FAULTS = [
     ("tum", "labels.csv", lambda text: text.replace(",0.25", ",90"), ", line 2: the yaw must be in radians"),
     ("tum", "labels.csv", lambda text: text.replace(",4.5", ",0"), ", line 2: length, width and height"),
     ("tum", "labels.csv", lambda text: text.replace(",a,", ",,"), ", line 2: a label needs an id"),
-    ("tum", "labels.csv", lambda text: text + label_rows([0] * 500), ", line 512: 0.npy has more than the"),
+    ("tum", "labels.csv", lambda text: text + label_rows([0] * 500), ", line 512: '0.npy' has more than the"),
     ("tum", "labels.csv", lambda text: text.encode("cp1252"), " is not Unicode text; save it as UTF-8"),
     ("tum", "sensor.toml", lambda text: "hieght = 2", ": unknown key 'hieght'. Did you mean 'height'?"),
     ("tum", "sensor.toml", lambda text: "height = 184", ": height = 184: Expected `float` <= 50"),

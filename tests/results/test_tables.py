@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from scatr.data.box_table import read_box_table
 from scatr.errors import ScatrError
 from scatr.metrics import read_submission
 from tests.results.drives import HEADER, amota, box, link, parked, write_boxes, write_drive
@@ -153,3 +154,21 @@ def test_a_users_conventions():
     assert "Did you mean 'Pallet'" in amota(
         tracks, write_drive("typo", labels=rows, settings='untracked = ["Palet"]')
     )
+
+
+@pytest.mark.parametrize(
+    ("last_row", "cause"),
+    [
+        ("9;car;1,5;0;0;4;2;2;0;world", "x is '1,5': the file's numbers mix points and commas"),
+        ("9;car;1.5;0;0;4;2;2;0;sensor", "coordinates must be world in every row"),
+        ("0;car;1.5;0;0;4;2;2;0;world", "'0' has more than the limit"),
+    ],
+)
+def test_the_last_row_of_a_long_table_must_agree_with_the_first(tmp_path, last_row, cause):
+    rows = [f"{row // 500};car;{row}.5;0;0;4;2;2;0;world" for row in range(4500)]
+    text = "\n".join(["scan;class;x;y;z;length;width;height;yaw;coordinates", *rows])
+    (path := tmp_path / "boxes.csv").write_text(text)
+    assert read_box_table(path).boxes[:, 0].tolist() == [row + 0.5 for row in range(4500)]
+    path.write_text(f"{text}\n{last_row}")
+    with pytest.raises(ScatrError, match=f"line 4502: {cause}"):
+        read_box_table(path)

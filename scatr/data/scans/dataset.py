@@ -111,7 +111,7 @@ class Scans(Dataset):
         """A recording's scans. Where it has none, they are those that its labels and `named` speak of."""
         folder, files = self._recordings[name]
         if not files:
-            labelled = self._tables[name].scans if name in self._tables else ()
+            labelled = dict.fromkeys(self._tables[name].scans if name in self._tables else ())
             files += absent_scans(
                 folder, [scan.replace("\\", "/").rpartition("/")[2] for scan in (*named, *labelled)]
             )

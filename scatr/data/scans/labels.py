@@ -44,7 +44,8 @@ def find_scans(names: Iterable[str], scene_name: str, files: Sequence[str]) -> n
         for key in {name_key(form) for form in (file, name, stem, *number)}:
             by_name[key] = -1 if key in by_name else position
     prefix = name_key(scene_name) + "/"
-    return np.array([by_name.get(name_key(name).removeprefix(prefix), -1) for name in names], np.int64)
+    find = cache(lambda name: by_name.get(name_key(name).removeprefix(prefix), -1))
+    return np.fromiter(map(find, names), np.int64)
 
 
 def scan_stem(name: str) -> str:
