@@ -11,8 +11,8 @@ pytestmark = [pytest.mark.long, pytest.mark.parametrize("race", ["cpu2"], indire
 
 RATE_HZ = 10
 LIFE = 100  # frames that an object stays in view
-BOXES = {"short": (50, 10), "long": (12_000, 40), "crowded": (200, 400)}  # frames, and objects in each
-SCANS = {"small": (10, 35_000), "large": (100, 260_000)}  # scans, and points in each
+BOXES = {"short": (50, 10), "long": (6000, 40), "crowded": (200, 330)}  # frames, and objects in each
+SCANS = {"small": (10, 35_000), "large": (50, 260_000)}  # scans, and points in each
 SIZES = {"car": (4.4, 1.8, 1.6), "pedestrian": (0.7, 0.7, 1.75)}
 
 

@@ -8,7 +8,7 @@
 namespace scatr::boxes {
 namespace {
 
-constexpr int kGeometry = 24, kMaxCount = 16;
+constexpr int kGeometry = 24, kMaxCount = 16, kBlock = 16;
 constexpr int kSameClass = 1, kNearness = 3, kLengthError = 13, kHeadingError = 18;
 
 struct Box {
@@ -28,7 +28,7 @@ class Neighbours {
 
   // Fills columns begin..end of index [2 * count, n] and geometry [2 * count, n, kGeometry]: detections, then tracks.
   void find(int64_t begin, int64_t end, int64_t* index, float* geometry) const {
-    std::vector<float> costs(n_);
+    std::vector<float> costs(n_ + kBlock);
     for (int64_t i = begin; i < end; ++i)
       for (int kind = 0; kind < 2; ++kind) {
         int64_t nearest[kMaxCount];
@@ -60,11 +60,19 @@ class Neighbours {
     const uint64_t none = uint64_t{bit_cast<uint32_t>(float{INFINITY})} << 32;
     uint64_t best[kMaxCount];
     std::fill_n(best, kMaxCount, none);
-    for (int64_t j = first; j < last; ++j) {
-      uint64_t key = uint64_t{bit_cast<uint32_t>(costs[j])} << 32 | j;
-      for (int64_t slot = 0; slot < count_; ++slot) {
-        const uint64_t held = best[slot];
-        best[slot] = key < held ? key : held, key = key < held ? held : key;
+    for (int64_t block = first; block < last; block += kBlock) {
+      // In a crowd, most blocks hold nothing nearer than what is kept. Costs past `last` only cause a needless look.
+      const float farthest = bit_cast<float>(uint32_t(best[count_ - 1] >> 32));
+      int nearer = 0;
+#pragma omp simd reduction(| : nearer)
+      for (int j = 0; j < kBlock; ++j) nearer |= costs[block + j] < farthest;
+      if (!nearer) continue;
+      for (int64_t j = block; j < std::min(block + kBlock, last); ++j) {
+        uint64_t key = uint64_t{bit_cast<uint32_t>(costs[j])} << 32 | j;
+        for (int64_t slot = 0; slot < count_; ++slot) {
+          const uint64_t held = best[slot];
+          best[slot] = key < held ? key : held, key = key < held ? held : key;
+        }
       }
     }
     for (int64_t slot = 0; slot < count_; ++slot) nearest[slot] = best[slot] < none ? uint32_t(best[slot]) : i;

@@ -22,7 +22,7 @@ from scatr.training.config import load_config
 CONFIG = load_config("boxes-sim")
 
 
-@pytest.mark.parametrize(("tracks", "detections"), [(0, 0), (0, 5), (3, 0), (1, 1), (40, 70)])
+@pytest.mark.parametrize(("tracks", "detections"), [(0, 0), (0, 5), (3, 0), (1, 1), (40, 70), (900, 301)])
 def test_neighbours_equal_their_twin(tracks, detections):
     torch.manual_seed(tracks)
     count = tracks + detections
