@@ -84,14 +84,17 @@ class BoxTable:
 
 def read_box_table(path: Path) -> BoxTable:
     """Columns come in any order and letter case. Others are ignored, as are comments and blank lines."""
-    parts = [BoxTable(path, np.zeros(0, int), *np.zeros((3, 0), object), np.zeros((0, len(_NUMBERS))))]
+    no_text = np.zeros(0, object)
+    parts = [BoxTable(path, np.zeros(0, int), no_text, no_text, no_text, np.zeros((0, len(_NUMBERS))))]
     counters: dict[str, Iterator[int]] = defaultdict(count)
     mark, frame = "", None
     for batch in batched(dropwhile(_is_units, _rows(path)), _BATCH_ROWS):
         lines, rows = zip(*batch, strict=True)
         *columns, stated = zip(*rows, strict=True)
-        texts = (np.array([cell.removeprefix("'") for cell in column], object) for column in columns[:3])
-        part = BoxTable(path, np.array(lines), *texts, np.empty((len(rows), len(_NUMBERS))))
+        scans, ids, classes = (
+            np.array([c.removeprefix("'") for c in column], object) for column in columns[:3]
+        )
+        part = BoxTable(path, np.array(lines), scans, ids, classes, np.empty((len(rows), len(_NUMBERS))))
         is_box = part.classes != ""
         part.require(part.scans != "", "the scan is blank")
         part[~is_box].require(
