@@ -90,19 +90,9 @@ def read_box_table(path: Path) -> BoxTable:
     mark, frame = "", None
     for batch in batched(dropwhile(_is_units, _rows(path)), _BATCH_ROWS):
         lines, rows = zip(*batch, strict=True)
-        *columns, stated = zip(*rows, strict=True)
-        scans, ids, classes = (
-            np.array([c.removeprefix("'") for c in column], object) for column in columns[:3]
-        )
-        part = BoxTable(path, np.array(lines), scans, ids, classes, np.empty((len(rows), len(_NUMBERS))))
-        is_box = part.classes != ""
-        part.require(part.scans != "", "the scan is blank")
-        part[~is_box].require(
-            np.array([not any(row[1:-1]) for row in compress(rows, ~is_box)]), "the class is blank"
-        )
         mark = mark or _decimal_mark(rows)
-        for name, cells, values in zip(_NUMBERS, columns[3:], part.numbers.T, strict=True):
-            values[:] = _numbers(part, name, cells, mark)
+        part, stated = _parsed(path, lines, rows, mark), [row[-1] for row in rows]
+        is_box = part.classes != ""
         frames = np.array(list(map(str.lower, stated)), object)
         frame = next(compress(frames, is_box), None) if frame is None else frame
         cause = FRAME_COLUMN + " must be world in every row or sensor in every row, not {cell}"
@@ -110,7 +100,6 @@ def read_box_table(path: Path) -> BoxTable:
         earlier = np.array([next(counters[scan]) for scan in part.scans[is_box]])
         cause = f"{{scan}} has more than the limit of {MAX_BOXES_PER_SCAN} boxes"
         part[is_box].require(earlier < MAX_BOXES_PER_SCAN, cause)
-        part.require(~(np.abs(part.boxes[:, 6]) > 4 * np.pi), "the yaw must be in radians, not degrees")
         parts.append(part)
     joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _ROW_FIELDS}
     return BoxTable(path, frame=frame or "", **joined)
@@ -141,7 +130,7 @@ def write_box_table(path: Path, frames: Mapping[str, Tracks], coordinates: str =
             if not len(tracks):
                 writer.writerow([as_text(scan), *[""] * (len(header) - 1)])
                 continue
-            # msgspec prints numbers many times faster than Python, and those that are not finite as null.
+            # msgspec prints numbers faster than Python, and those that are not finite as null.
             numbers = np.column_stack([tracks.boxes, tracks.velocities, tracks.scores]).tolist()
             printed = msgspec.json.encode(numbers).decode().replace("null", "")[2:-2].split("],[")
             writer.writerows(
@@ -253,6 +242,20 @@ def _is_units(numbered_row: tuple[int, Row]) -> bool:
 def _decimal_mark(rows: Iterable[Row]) -> str:
     """The first point or comma in a number, or ""."""
     return next((char for row in rows for char in "".join(row[3:-1]) if char in ".,"), "")
+
+
+def _parsed(path: Path, lines: Sequence[int], rows: Sequence[Row], mark: str) -> BoxTable:
+    """Some rows as a table, after the checks that need no other row."""
+    *columns, _ = zip(*rows, strict=True)
+    scans, ids, classes = (np.array([c.removeprefix("'") for c in column], object) for column in columns[:3])
+    table = BoxTable(path, np.array(lines), scans, ids, classes, np.empty((len(rows), len(_NUMBERS))))
+    table.require(scans != "", "the scan is blank")
+    sound = [bool(name) or not any(row[1:-1]) for name, row in zip(classes, rows, strict=True)]
+    table.require(np.array(sound), "the class is blank")
+    for name, cells, values in zip(_NUMBERS, columns[3:], table.numbers.T, strict=True):
+        values[:] = _numbers(table, name, cells, mark)
+    table.require(~(np.abs(table.boxes[:, 6]) > 4 * np.pi), "the yaw must be in radians, not degrees")
+    return table
 
 
 def _numbers(table: BoxTable, name: str, cells: Sequence[str], mark: str) -> np.ndarray:
