@@ -61,7 +61,6 @@ def main(
     from scatr.data.inputs import BoxInput
     from scatr.results.files import check_results_path, write_submission
     from scatr.results.kitti_files import takes_kitti_files
-    from scatr.tracking import ranked
     from scatr.tracking.baselines import link_file
     from scatr.tracking.offline import find_min_score, finish_tracks
 
@@ -87,6 +86,7 @@ def main(
         from scatr.model.file import BOX_MODEL, LIDAR_MODEL
         from scatr.runtime.device import choose_device
         from scatr.runtime.distributed import init_distributed
+        from scatr.tracking import ranked
         from scatr.tracking.scenes import track_file, track_with_progress
         from scatr.tracking.tracker import Tracker
 
