@@ -24,7 +24,7 @@ from scatr.sim.varied.scanner import MAX_RAYS
 
 log = logging.getLogger(__name__)
 
-SIMULATOR_VERSION = 3  # raise it with any change to what a seed gives
+SIMULATOR_VERSION = 4  # raise it with any change to what a seed gives
 TABLES_FOLDER = "v1.0-sim"
 FIRST_TIME_US = 1_600_000_000_000_000
 SCENE_SPACING_US = 100_000_000

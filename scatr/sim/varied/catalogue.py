@@ -29,13 +29,13 @@ STYLES = {
         "saloon": Style(0.22, (4.1, 1.68, 1.35), (5.2, 2.08, 1.68)),
         "hatchback": Style(0.26, (3.2, 1.5, 1.38), (4.6, 1.98, 1.7)),
         "estate": Style(0.22, (4.0, 1.66, 1.42), (5.2, 2.15, 2.0)),
-        "van": Style(0.27, (4.0, 1.68, 1.72), (5.7, 2.1, 2.35)),
-        "pickup": Style(0.03, (4.4, 1.7, 1.7), (5.3, 2.05, 2.0)),
+        "van": Style(0.3, (4.0, 1.68, 1.72), (5.7, 2.1, 2.35)),
     },
     "truck": {
-        "truck": Style(0.85, (5.0, 2.0, 2.3), (10.5, 2.95, 3.9)),
-        "van": Style(0.08, (6.0, 2.1, 2.5), (7.2, 2.4, 2.9)),
-        "pickup": Style(0.07, (5.6, 2.05, 1.9), (6.6, 2.4, 2.3)),
+        "truck": Style(0.6, (5.0, 2.0, 2.3), (10.5, 2.95, 3.9)),
+        "light truck": Style(0.26, (4.2, 1.68, 1.9), (6.2, 2.3, 2.7)),
+        "van": Style(0.06, (6.0, 2.1, 2.5), (7.2, 2.4, 2.9)),
+        "pickup": Style(0.08, (5.0, 1.85, 1.8), (6.6, 2.4, 2.3)),
     },
     "pedestrian": {
         "person": Style(0.95, (0.55, 0.55, 1.52), (1.0, 0.85, 1.95)),
@@ -51,6 +51,7 @@ MAKERS: dict[str, Callable[[Generator], list[Part]]] = {
         for ridden in (False, True)
     },
     "truck": vehicles.truck,
+    "light truck": partial(vehicles.truck, lowest_cab=0.85),
     "bus": vehicles.bus,
     "trailer": vehicles.trailer,
     "construction_vehicle": vehicles.machine,

@@ -76,9 +76,9 @@ def car(rng: Generator, style: str) -> list[Part]:
     return parts
 
 
-def truck(rng: Generator) -> list[Part]:
+def truck(rng: Generator, lowest_cab: float = 0.62) -> list[Part]:
     """A cab, with or without a bonnet, and a box, a flat bed or a tank behind it."""
-    back, cab_top, deck, width = rng.uniform((0.3, 0.62, 0.26, 0.8), (0.62, 0.98, 0.38, 0.95))
+    back, cab_top, deck, width = rng.uniform((0.3, lowest_cab, 0.26, 0.8), (0.62, 0.98, 0.38, 0.95))
     front = 0.97 if rng.random() < 0.7 else 0.78
     sill, load = 0.56 * cab_top, (-0.97, back - rng.uniform(0.02, 0.1))
     load_top = rng.uniform(0.9, 0.99) if cab_top < 0.88 else rng.uniform(0.42, 0.99)
