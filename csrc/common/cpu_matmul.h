@@ -61,7 +61,7 @@ __attribute__((always_inline)) inline void add_products(Floats (&total)[R][N], i
 template <int N = kMaxVectors, class Body>
 inline void for_each_panel(int columns, const Body& body, int first = 0) {
   for (; first + N * kWidth <= columns; first += N * kWidth) body(first, std::integral_constant<int, N>{});
-  if constexpr (N > 1) for_each_panel<N / 2>(columns, body, first);
+  if constexpr (N > 1) for_each_panel<N - 1>(columns, body, first);
 }
 
 // A left operand is read a float at a time, so it may have any strides.

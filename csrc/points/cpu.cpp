@@ -31,6 +31,38 @@ int64_t move_sweep(Array values, int64_t stride, std::vector<float> matrix, floa
 }
 SCATR_EXPORT(move_sweep);
 
+// In place on a sweep [N, 4]: drops the points whose place is not finite, and returns how many are left.
+// An intensity that is negative or not finite becomes 0.
+int64_t clean_points(Array points_) {
+  float *const points = points_.data<float>({kAny, 4}), *to = points;
+  const Four least{-INFINITY, -INFINITY, -INFINITY, 0};
+  for (const float *from = points, *end = points + points_.numel(); from < end; from += 4) {
+    Four point;
+    memcpy(&point, from, sizeof point);
+    const auto finite = point - point == 0;
+    point = finite & (point > least) ? point : Four{};
+    memcpy(to, &point, sizeof point);
+    to += 4 & finite[0] & finite[1] & finite[2];
+  }
+  return (to - points) / 4;
+}
+SCATR_EXPORT(clean_points);
+
+// In place on a sweep [N, 4], in double precision.
+void move_points(Array points_, Array pose_) {
+  using Wide = Vec<double, 4>;
+  float* point = points_.data<float>({kAny, 4});
+  const double* pose = pose_.data<double>({4, 4});
+  Wide columns[4];
+  for (int i = 0; i < 4; ++i) columns[i] = Wide{pose[i], pose[4 + i], pose[8 + i], 0};
+  for (const float* end = point + points_.numel(); point < end; point += 4) {
+    const Wide moved = columns[3] + double{point[0]} * columns[0] + double{point[1]} * columns[1] + double{point[2]} * columns[2];
+    const Four narrow = __builtin_convertvector(moved, Four);
+    memcpy(point, &narrow, 3 * sizeof(float));
+  }
+}
+SCATR_EXPORT(move_points);
+
 struct Box {
   float x, y, z, length, width, height, cos, sin;
 

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from scatr.errors import ScatrError, some_of, suggestion
+from scatr.ops import _native
 
 MAX_POINTS = 10_000_000  # in one sweep
 MAX_INTENSITY = 255
@@ -29,25 +30,15 @@ def standard_points(
     recording's `intensity_gain`, or else by that of these points. Values that are then over 255 are left for
     `check_intensity`, since they harm only a model that reads them.
     """
-    columns = _columns(points)
-    check_count(columns[0].size)
-    standard = np.zeros((columns[0].size, 4), np.float32)
+    standard = _copied(points)
+    standard = standard[: _native.call("clean_points", standard)]
+    intensity = standard[:, 3]
     with np.errstate(over="ignore"):
-        for axis, column in enumerate(columns):
-            standard[:, axis] = column.reshape(-1)
-    finite = np.isfinite(standard)
-    if not finite.all():
-        standard[~finite[:, 3], 3] = 0
-        standard = standard[finite[:, :3].all(axis=1)]
-    intensity = np.maximum(standard[:, 3], 0)
-    if intensity_max is not None:
-        intensity = np.minimum(intensity, intensity_max) * np.float64(MAX_INTENSITY / intensity_max)
-    elif (gain := gain or _gain(intensity[intensity > 0])) != 1:
-        intensity = np.where(intensity < _MAX_FRACTION, np.minimum(intensity, 1), intensity) * np.float64(
-            gain
-        )
-    with np.errstate(over="ignore"):
-        standard[:, 3] = intensity
+        if intensity_max is not None:
+            intensity[:] = np.minimum(intensity, intensity_max) * np.float64(MAX_INTENSITY / intensity_max)
+        elif (gain := gain or _gain(intensity[intensity > 0])) != 1:
+            capped = np.where(intensity < _MAX_FRACTION, np.minimum(intensity, 1), intensity)
+            intensity[:] = capped * np.float64(gain)
     return standard
 
 
@@ -74,6 +65,19 @@ def _gain(lit: np.ndarray) -> float:
 def check_count(count: int) -> None:
     if count > MAX_POINTS:
         raise ScatrError(f"{count:,} points, and the limit is {MAX_POINTS:,} a sweep")
+
+
+@np.errstate(over="ignore")
+def _copied(points: np.ndarray) -> np.ndarray:
+    """A new float32 [N, 4]."""
+    columns = _columns(points)
+    check_count(columns[0].size)
+    if points.shape[1:] == (4,) and not points.dtype.names:  # one copy is quicker than four
+        return points.astype(np.float32, order="C", subok=False)
+    standard = np.zeros((columns[0].size, 4), np.float32)
+    for axis, column in enumerate(columns):
+        standard[:, axis] = column.reshape(-1)
+    return standard
 
 
 def _columns(points: np.ndarray) -> list[np.ndarray]:
@@ -147,9 +151,7 @@ class Sensor(Struct, frozen=True):
         if self.body:
             standard = standard[~self._in_body(standard)]
         if self.moves_points:
-            xyz = standard[:, :3].T.astype(np.float64, order="C")
-            for axis, (*factors, shift) in enumerate(self.lidar_from_sensor[:3]):
-                standard[:, axis] = sum((f * row for f, row in zip(factors, xyz, strict=True) if f), shift)
+            _native.call("move_points", standard, self.lidar_from_sensor)
         return standard
 
     def world_from_lidar(self, world_from_sensor: np.ndarray) -> np.ndarray:

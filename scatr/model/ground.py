@@ -9,6 +9,8 @@ from scatr.data.sensor import MODEL_HEIGHT_M
 from scatr.model.backbones.lidar import PointBatch
 from scatr.model.queries import Motion
 from scatr.model.settings import ModelSettings
+from scatr.ops import _native
+from scatr.ops.fused import can_fuse
 
 CELLS = 32  # a side, in the grid of lowest points
 FINE = 4  # the ground is then interpolated onto a grid this much finer
@@ -62,6 +64,17 @@ class Leveller(nn.Module):
     @torch.no_grad()
     def forward(self, batch: PointBatch) -> tuple[PointBatch, Ground]:
         """The points with their ground made level, and that ground."""
+        if not can_fuse(batch.points):
+            return self.twin(batch)
+        rise = batch.points.new_empty(batch.size, CELLS * FINE, CELLS * FINE)
+        points = batch.points.new_empty(batch.points.shape)
+        given = batch.points.contiguous(), batch.samples, self.origin, self.extent, MODEL_HEIGHT_M
+        fit = self.basis, self.nearness, self.blur, PLANE_TOLERANCES, LOCAL_TOLERANCES
+        _native.call("level_ground", *given, *fit, rise, points)
+        return batch._replace(points=points), Ground(rise, self.origin, self.extent)
+
+    def twin(self, batch: PointBatch) -> tuple[PointBatch, Ground]:
+        """In plain PyTorch, what csrc/points/cpu_ground.cpp does on a CPU."""
         with torch.autocast(batch.points.device.type, enabled=False):
             cells = _cells(batch.points, batch.samples, self.origin, self.extent, CELLS * FINE)
             ground = Ground(self._fit(self._lowest(batch, cells)), self.origin, self.extent)

@@ -12,8 +12,9 @@ from scatr.model.backbones.anchors import Heatmap, LearnedAnchors
 from scatr.model.backbones.base import Backbone
 from scatr.model.decoder.layer import BoxEmbedding, DecoderLayer
 from scatr.model.decoder.sparse4d import AttentionMaps
-from scatr.model.fitter import BoxFitter, PointIndex, Prior
+from scatr.model.fitter import BoxFitter, Prior
 from scatr.model.ground import Ground, Leveller, keeping_heights
+from scatr.model.point_lookup import PointIndex
 from scatr.model.queries import STATE_SIZE, DenoisingQueries, Links, Motion, Predictions, Queries, TrackState
 from scatr.model.settings import ModelSettings
 
@@ -125,7 +126,7 @@ class Scatr(nn.Module):
         ground = None
         if self.leveller:
             inputs, ground = self.leveller(inputs)
-        points = self.fitter.index(inputs) if self.fitter else None
+        points = self.fitter.lookup.index(inputs) if self.fitter else None
         return Encoded(self.backbone.halves()[0](inputs), points, ground)
 
     def static_part(

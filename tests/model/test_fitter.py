@@ -4,7 +4,8 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from scatr.model.backbones.lidar import LidarBackbone
-from scatr.model.fitter import BoxFitter, Prior, _directions
+from scatr.model.fitter import BoxFitter, Prior
+from scatr.model.point_lookup import _directions
 from scatr.model.queries import Predictions, decode_boxes, encode_boxes
 from scatr.model.settings import ModelSettings
 from scatr.training.compiled import compile_step
@@ -30,7 +31,7 @@ def fitter():
 
 
 def fit(fitter, rough, earlier, score, elapsed):
-    index = fitter.index(LidarBackbone.collate([corner(0.6)]))
+    index = fitter.lookup.index(LidarBackbone.collate([corner(0.6)]))
     zeros = torch.zeros(1, 1, 1, 64)
     prior = Prior(earlier, torch.full((1, 1, 1), score), torch.tensor([elapsed]))
     _, predictions = fitter(index, zeros, Predictions(zeros[..., :2], rough, zeros[..., :2]), prior)
@@ -40,9 +41,9 @@ def fit(fitter, rough, earlier, score, elapsed):
 def test_a_box_reads_its_own_points_in_its_own_frame(fitter):
     ground = corner(0.0) - np.float32([0, 0, 0.8, 0, 0])
     far = corner(0.6) + np.float32([0, 6, 0, 0, 0])
-    index = fitter.index(LidarBackbone.collate([far, np.concatenate([ground, far, corner(0.6)])]))
+    index = fitter.lookup.index(LidarBackbone.collate([far, np.concatenate([ground, far, corner(0.6)])]))
     boxes = state().expand(2, -1, -1, -1)
-    points, counts = fitter._points_around(index, boxes, boxes[..., 7:8], boxes[..., 6:7])
+    points, counts, _ = fitter.lookup.around(index, boxes, boxes[..., 7:8], boxes[..., 6:7])
     ahead, left = points[1, 0, 0, :, :2].T
     assert counts[0] == 0
     assert counts[1] > 35
