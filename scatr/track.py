@@ -3,12 +3,15 @@
 import logging
 import math
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
 from scatr.cli import BoxesFrame, Device, Reader, run
 from scatr.errors import ScatrError, suggestion
+
+if TYPE_CHECKING:
+    from scatr.tracking.tracker import Tracker
 
 log = logging.getLogger("scatr.track")  # __name__ is "__main__" under python -m
 
@@ -104,13 +107,9 @@ def main(
                 raise ScatrError(f"{model} is a {loaded.input.sensor} model: {advice} --detections")
             is_box_model = bool(detections) or str(loaded.card.tracking.linker) == "scatr"
             if drops_faded := is_ranked and (is_box_model or not model):
-                log.info("Keeping weak tracks too, since the benchmark ranks them; --min-score changes that")
-                loaded.threshold = ranked.BOX_THRESHOLD if is_box_model else ranked.LIDAR_THRESHOLD
+                _keep_weak_tracks(loaded, is_box_model)
             elif is_box_model:
-                if min_score is None:
-                    min_score = loaded.threshold
-                    log.info("Keeping scores from %g up; --min-score changes that", min_score)
-                loaded.threshold = 0 if offline else min_score  # refining takes the weak boxes too
+                min_score = _filter_by_score(loaded, min_score, offline)
             if detections:
                 results = track_file(loaded, detections, dataset, split, boxes_frame, distributed)
             else:
@@ -126,6 +125,22 @@ def main(
     for path, submission in zip(filter(None, (out, detections_out)), found, strict=False):
         written = write_submission(path, submission, sensor, dataset, out_frame)
         log.info("Wrote %d boxes in %d frames to %s", written, len(submission.tokens), path)
+
+
+def _keep_weak_tracks(tracker: "Tracker", is_box_model: bool) -> None:
+    from scatr.tracking.ranked import BOX_THRESHOLD, LIDAR_THRESHOLD
+
+    log.info("Keeping weak tracks too, since the benchmark ranks them; --min-score changes that")
+    tracker.threshold = BOX_THRESHOLD if is_box_model else LIDAR_THRESHOLD
+
+
+def _filter_by_score(tracker: "Tracker", min_score: float | None, offline: bool) -> float:
+    """Sets a box model's threshold, and returns the least score to keep: the user's, or else its own."""
+    if min_score is None:
+        min_score = tracker.threshold
+        log.info("Keeping scores from %g up; --min-score changes that", min_score)
+    tracker.threshold = 0 if offline else min_score  # refining takes the weak boxes too
+    return min_score
 
 
 def _check_options(
