@@ -7,7 +7,7 @@
 namespace scatr {
 namespace {
 
-constexpr int kColumns = 5, kCells = 32, kFine = 4, kSide = kCells * kFine, kGrain = 8192;
+constexpr int kCells = 32, kFine = 4, kSide = kCells * kFine, kGrain = 8192;
 constexpr float kEmpty = 1e3f;
 
 using Coarse = std::array<float, kCells * kCells>;
@@ -90,16 +90,16 @@ Coarse fit_surface(const Coarse& residual, const float* blur, const std::vector<
   return surface;
 }
 
-// points [P, 5] of the samples [P] -> rise [B, Y, X] and levelled [P, 5].
+// points [P, 3 or more] of the samples [P] -> rise [B, Y, X] and the levelled points.
 void level_ground(Array points_, Array samples_, Array origin_, Array extent_, float sensor_height, Array basis_,
                   Array nearness_, Array blur_, std::vector<float> plane_tolerances, std::vector<float> local_tolerances,
                   Array rise_, Array levelled_) {
-  const int64_t count = points_.size(0), batch = rise_.size(0);
-  const float *points = points_.data<float>({count, kColumns}), *blur = blur_.data<float>({2, kCells, kCells});
+  const int64_t count = points_.size(0), batch = rise_.size(0), width = std::max<int64_t>(points_.size(1), 3);
+  const float *points = points_.data<float>({count, width}), *blur = blur_.data<float>({2, kCells, kCells});
   const float *origin = origin_.data<float>({2}), *extent = extent_.data<float>({2});
   const float *basis = basis_.data<float>({kCells * kCells, 3}), *nearness = nearness_.data<float>({kCells * kCells});
   const int32_t* samples = samples_.data<int32_t>({count});
-  float *rise = rise_.data<float>({batch, kSide, kSide}), *levelled = levelled_.data<float>({count, kColumns});
+  float *rise = rise_.data<float>({batch, kSide, kSide}), *levelled = levelled_.data<float>({count, width});
   SCATR_CHECK(batch < INT32_MAX / (kSide * kSide), "too many samples");
   SCATR_CHECK(std::accumulate(samples, samples + count, 0, [=](int bad, uint32_t sample) { return bad | (sample >= uint32_t(batch)); }) == 0,
               "a point's sample is out of range");
@@ -115,7 +115,7 @@ void level_ground(Array points_, Array samples_, Array origin_, Array extent_, f
       first += begin;
       Floats x{}, y{}, z{};
       for (int i = 0; i < lanes; ++i) {
-        const float* point = points + (first + i) * kColumns;
+        const float* point = points + (first + i) * width;
         x[i] = point[0], y[i] = point[1], z[i] = point[2] + sensor_height;
       }
       const Ints within = inside((y - y0) * down) * kSide + inside((x - x0) * across);
@@ -133,10 +133,8 @@ void level_ground(Array points_, Array samples_, Array origin_, Array extent_, f
     add_refined(fit_surface(coarse_minima([=](int i) { return fine[i] - ground[i]; }), blur, local_tolerances), ground);
   });
   parallel_for(count, kGrain, [=, cells = cells.get()](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      memcpy(levelled + i * kColumns, points + i * kColumns, kColumns * sizeof(float));
-      levelled[i * kColumns + 2] = points[i * kColumns + 2] - rise[cells[i]];
-    }
+    std::copy(points + begin * width, points + end * width, levelled + begin * width);
+    for (int64_t i = begin; i < end; ++i) levelled[i * width + 2] -= rise[cells[i]];
   });
 }
 SCATR_EXPORT(level_ground);

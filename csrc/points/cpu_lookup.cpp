@@ -25,11 +25,11 @@ struct Columns {
   }
 };
 
-// means [V, 5] at coords [V, 4] -> the first V rows of points [more, 4], in order of column, and starts.
+// means [V, 5 or more] at coords [V, 4] -> the first V rows of points [more, 4], in order of column, and starts.
 void sort_by_column(Array means_, Array coords_, std::vector<float> grid, int64_t batch, Array points_, Array starts_) {
   const Columns columns(grid);
-  const int64_t count = means_.size(0), size = batch * columns.down * columns.across;
-  const float* means = means_.data<float>({count, 5});
+  const int64_t count = means_.size(0), width = std::max<int64_t>(means_.size(1), 5), size = batch * columns.down * columns.across;
+  const float* means = means_.data<float>({count, width});
   const int32_t* coords = coords_.data<int32_t>({count, 4});
   float* points = points_.data<float>({kAny, 4});
   int64_t* starts = starts_.data<int64_t>({size + 1});
@@ -38,12 +38,12 @@ void sort_by_column(Array means_, Array coords_, std::vector<float> grid, int64_
   std::fill_n(starts, size + 1, 0);
   for (int64_t i = 0; i < count; ++i) {
     SCATR_CHECK(0 <= coords[4 * i] && coords[4 * i] < batch, "a voxel's sample is out of range");
-    ++starts[places[i] = columns.at(means[5 * i], means[5 * i + 1], coords[4 * i])];
+    ++starts[places[i] = columns.at(means[width * i], means[width * i + 1], coords[4 * i])];
   }
   std::partial_sum(starts, starts + size + 1, starts);
   for (int64_t i = count - 1; i >= 0; --i) {
     float* to = points + 4 * --starts[places[i]];
-    std::copy_n(means + 5 * i, 3, to), to[3] = means[5 * i + 4];
+    std::copy_n(means + width * i, 3, to), to[3] = means[width * i + 4];
   }
 }
 SCATR_EXPORT(sort_by_column);

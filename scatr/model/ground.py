@@ -51,12 +51,13 @@ class Leveller(nn.Module):
             origin[:, None] + extent[:, None] * (torch.arange(CELLS) + 0.5) / CELLS
         ) / NEAR  # [2, CELLS]
         x, y = torch.meshgrid(*centres, indexing="xy")
+        blur = (-0.5 * ((centres[:, None] - centres[..., None]) * NEAR / SMOOTHING) ** 2).exp()
         constants = {
             "origin": origin,
             "extent": extent,
             "basis": torch.stack([x, y, torch.ones_like(x)], dim=-1).flatten(0, 1),
             "nearness": (1 + x * x + y * y).flatten() ** -2,
-            "blur": (-0.5 * ((centres[:, None] - centres[..., None]) * NEAR / SMOOTHING) ** 2).exp(),
+            "blur": blur * (blur > 1e-10),  # subnormal products are slow
         }
         for name, value in constants.items():
             self.register_buffer(name, value, persistent=False)
@@ -68,9 +69,10 @@ class Leveller(nn.Module):
             return self.twin(batch)
         rise = batch.points.new_empty(batch.size, CELLS * FINE, CELLS * FINE)
         points = batch.points.new_empty(batch.points.shape)
-        given = batch.points.contiguous(), batch.samples, self.origin, self.extent, MODEL_HEIGHT_M
+        given = batch.points.contiguous(), _native.contiguous(batch.samples, "int32")
+        grid = self.origin, self.extent, MODEL_HEIGHT_M
         fit = self.basis, self.nearness, self.blur, PLANE_TOLERANCES, LOCAL_TOLERANCES
-        _native.call("level_ground", *given, *fit, rise, points)
+        _native.call("level_ground", *given, *grid, *fit, rise, points)
         return batch._replace(points=points), Ground(rise, self.origin, self.extent)
 
     def twin(self, batch: PointBatch) -> tuple[PointBatch, Ground]:

@@ -89,8 +89,8 @@ class PointLookup(nn.Module):
         return found
 
     def _columns(self, x: Tensor, y: Tensor, samples: Tensor) -> Tensor:
-        column = ((x - self.origin[0]) / CELL).long().clamp(0, self.columns - 1)
-        row = ((y - self.origin[1]) / CELL).long().clamp(0, self.rows - 1)
+        column = ((x - self.origin[0]) / CELL).nan_to_num().clamp(0, self.columns - 1).long()
+        row = ((y - self.origin[1]) / CELL).nan_to_num().clamp(0, self.rows - 1).long()
         return (samples * self.rows + row) * self.columns + column
 
     def _around_twin(self, index: PointIndex, boxes: Tensor, cos: Tensor, sin: Tensor) -> BoxPoints:

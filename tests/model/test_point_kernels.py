@@ -42,6 +42,13 @@ def test_levelling_equals_its_twin(sizes):
     torch.testing.assert_close(levelled.points, expected.points, atol=2e-5, rtol=0, equal_nan=True)
 
 
+def test_a_batch_may_have_more_columns_and_wider_sample_numbers():
+    settings, batch = ModelSettings(), clouds(500, 300)
+    wider = batch._replace(points=torch.nn.functional.pad(batch.points, (0, 2)), samples=batch.samples.long())
+    found, expected = (PointLookup(settings).index(Leveller(settings)(each)[0]) for each in (wider, batch))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
 def test_levelling_refuses_a_sample_that_is_not_in_the_batch():
     with pytest.raises(ScatrError, match="out of range"):
         Leveller(ModelSettings())(clouds(20, 20)._replace(size=1))
@@ -54,6 +61,7 @@ def test_the_points_around_boxes_equal_the_twin_s(monkeypatch, sizes, samples):
     rng, shape = np.random.default_rng(1), (len(sizes), 2, 40)
     placed = rng.uniform((-45, -55, -2, 0.05, 0.05, 1, -4), (45, 55, 1, 25, 3, 3, 4), (*shape, 7))
     boxes = encode_boxes(torch.tensor(placed).float(), torch.zeros(*shape, 2))
+    boxes[0, 0, 0, 0] = 1e30
     index = lookup.index(batch)
     found = lookup.around(index, boxes, boxes[..., 7:8], boxes[..., 6:7])
     monkeypatch.setattr(fused, "enabled", False)
