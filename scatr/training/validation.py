@@ -80,6 +80,8 @@ class QueryMeasures:
 
     def _assign(self, ids: np.ndarray, cost: Tensor, track_queries: int) -> np.ndarray:
         """Each query's object [N], or -1."""
+        if not cost.shape[1]:  # a box model has no query until its detector reports something
+            return np.empty(0, np.int64)
         held, is_proposal = torch.full(cost.shape[1:], NO_ID), torch.ones(cost.shape[1], dtype=torch.bool)
         if self.rules and self.rules.follow_ids and self.slot_of_id is not None:
             held[list(self.slot_of_id.values())] = torch.tensor(list(self.slot_of_id), dtype=torch.int64)

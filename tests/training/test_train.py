@@ -106,6 +106,15 @@ def test_the_query_measures_of_a_worked_case(rules, expected):
     assert measures.totals[:, 0] / measures.totals[:, 1] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("objects", [0, 2])
+def test_the_query_measures_pass_over_a_frame_without_queries(objects):
+    """As a box model has, until its detector reports something."""
+    measures = QueryMeasures()
+    measures.add(np.arange(objects), torch.zeros(objects, 0), np.zeros(0), np.arange(0))
+    measures.add(np.array([1]), torch.zeros(1, 1), np.array([0.7]), np.arange(1))
+    assert measures.totals.tolist() == [[0.7, 1], [0, 0], [0, 0]]
+
+
 def test_a_recipe_of_fewer_classes_pastes_those_and_scores_as_evaluate_does(data, tmp_path):
     overrides = ("data.classes=pedestrian,car", "clips.paste={car=2, bus=2}", "tracking.threshold=0")
     plan = train_tiny(data, tmp_path, VALIDATED, "model.anchors=learned", *overrides)
