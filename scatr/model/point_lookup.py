@@ -37,7 +37,7 @@ class PointIndex(NamedTuple):
 
 class BoxPoints(NamedTuple):
     terms: Tensor  # [B, G, N, K, POINT_TERMS]
-    count: Tensor  # [B, G, N, 1]: how many points the K were drawn from
+    counts: Tensor  # [B, G, N, 1]: how many points the K were drawn from
     directions: Tensor  # [B, G, N, DIRECTION_TERMS]
 
 
@@ -84,7 +84,7 @@ class PointLookup(nn.Module):
         shapes = (self.settings.fit_points, POINT_TERMS), (1,), (DIRECTION_TERMS,)
         found = BoxPoints(*(boxes.new_empty(*boxes.shape[:-1], *shape) for shape in shapes))
         given = (values.contiguous() for values in (boxes.flatten(1, 2), cos.flatten(1), sin.flatten(1)))
-        outputs = found.terms.flatten(1, 2), found.count.flatten(1), found.directions.flatten(1, 2)
+        outputs = found.terms.flatten(1, 2), found.counts.flatten(1), found.directions.flatten(1, 2)
         _native.call("points_around", *given, *index, self._grid, MARGIN, COLUMN_QUOTA, PAIR_LAGS, *outputs)
         return found
 

@@ -68,4 +68,4 @@ def test_the_points_around_boxes_equal_the_twin_s(monkeypatch, sizes, samples):
     torch.testing.assert_close(index, lookup.index(batch), atol=0, rtol=0)
     expected = lookup.around(index, boxes, boxes[..., 7:8], boxes[..., 6:7])
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
-    assert found.count.any() == any(sizes)
+    assert found.counts.any() == any(sizes)

@@ -24,7 +24,7 @@ def test_it_is_small_and_is_what_its_recipe_trains(tmp_path):
 
 
 def test_it_tracks_the_cars_of_new_sensors():
-    scenes = [simulated_scene(SimSettings(variety=1, sweeps=1, frames=8, seed=77), n) for n in range(3)]
+    scenes = [simulated_scene(SimSettings(variety=1, sweeps=1, frames=8, seed=77), n) for n in range(8)]
     tracker = Tracker.load(device="cpu")
     frames = frames_by_token(scenes, [list(track_scene(tracker, scene)) for scene in scenes])
     tracks = Submission.from_frames(frames, "tracking")
