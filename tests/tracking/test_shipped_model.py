@@ -19,8 +19,9 @@ def test_it_is_small_and_is_what_its_recipe_trains(tmp_path):
     card, _, extra = read_model_file("general")
     (tmp_path / "config.toml").write_text(card.config)
     recorded = load_config(tmp_path / "config.toml")
-    assert config_values(recorded) == config_values(load_config("general"))
-    assert (recorded.data.root, recorded.train.start_from, extra) == ("", "", {})
+    second_round = ["sim.seed=2", "train.seed=1", "train.start_from=general"]  # as on the model's page
+    assert config_values(recorded) == config_values(load_config("general", second_round))
+    assert (recorded.data.root, extra) == ("", {})
 
 
 def test_it_tracks_the_cars_of_new_sensors():
@@ -41,4 +42,4 @@ def test_the_command_needs_no_model_to_track_real_cars(mini_cut, tmp_path):
     data = "--data", mini_cut, "--split", "scene-0061"
     assert command(track, *data, "--out", tmp_path / "tracks.json") is None
     assert command(evaluate, tmp_path / "tracks.json", *data, "--out", tmp_path / "scores.json") is None
-    assert json.loads((tmp_path / "scores.json").read_text())["label_metrics"]["amota"]["car"] > 0.35
+    assert json.loads((tmp_path / "scores.json").read_text())["label_metrics"]["amota"]["car"] > 0.5
