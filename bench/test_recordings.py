@@ -7,6 +7,7 @@ from bench.inputs import point_cloud
 from bench.test_commands import time_process
 from scatr import Tracker
 from tests.data.bag_files import write_bag
+from tests.data.yards import drive_poses
 
 pytestmark = [pytest.mark.long, pytest.mark.parametrize("race", ["cpu2"], indirect=True)]
 
@@ -96,8 +97,8 @@ def test_scans(race, size, tmp_path):
     for number, scan in enumerate(scans):
         np.save(data / f"{number}.npy", scan)
     clouds = [scan.view([(name, "f4") for name in (*"xyz", "intensity")]).ravel() for scan in scans]
-    times_us = (1.7e9 + np.arange(count) / RATE_HZ) * 1e6
-    bag = write_bag(tmp_path / "mcap", clouds, times_us, [np.eye(4)] * count)
+    seconds = np.arange(count) / RATE_HZ
+    bag = write_bag(tmp_path / "mcap", clouds, (1.7e9 + seconds) * 1e6, drive_poses(seconds, 10))
     for name, source in (("scatr track", data), ("scatr track, from a bag", bag)):
         command = ["-m", "scatr", "track", "--data", source, "--out", tmp_path / f"{source.name}.csv"]
         time_process(race, tmp_path, name, case, command, count, "scans")
