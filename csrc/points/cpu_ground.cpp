@@ -1,6 +1,5 @@
 // Levelling the ground. Its twin, `Leveller.twin` in scatr/model/ground.py, says what each step is for.
 #include <array>
-#include <numeric>
 
 #include "common/cpu_matmul.h"
 
@@ -101,7 +100,7 @@ void level_ground(Array points_, Array samples_, Array origin_, Array extent_, f
   const int32_t* samples = samples_.data<int32_t>({count});
   float *rise = rise_.data<float>({batch, kSide, kSide}), *levelled = levelled_.data<float>({count, width});
   SCATR_CHECK(batch < INT32_MAX / (kSide * kSide), "too many samples");
-  SCATR_CHECK(std::accumulate(samples, samples + count, 0, [=](int bad, uint32_t sample) { return bad | (sample >= uint32_t(batch)); }) == 0,
+  SCATR_CHECK(std::all_of(samples, samples + count, [=](int32_t sample) { return 0 <= sample && sample < batch; }),
               "a point's sample is out of range");
 
   const std::unique_ptr<int32_t[]> cells(new int32_t[count]);

@@ -8,8 +8,6 @@ namespace {
 
 constexpr int kWindow = 9, kTerms = 8, kStateSize = 10;
 
-float within(float value, float reach) { return std::min(std::max(value, -reach), reach); }
-
 // Square columns, numbered by sample, row and place in the row. The outermost hold all that is beyond.
 struct Columns {
   float x0, y0, side;
@@ -111,8 +109,9 @@ void points_around(Array boxes_, Array cos_, Array sin_, Array points_, Array st
         const float ahead = xs[k] = xs[samples + k] = dx * cos + dy * sin;
         const float left = ys[k] = ys[samples + k] = dy * cos - dx * sin;
         to[0] = ahead, to[1] = left, to[2] = point[2] - box[2], to[3] = point[2] + 1;
-        to[4] = within(std::abs(ahead) - half_length, 1), to[5] = within(std::abs(left) - half_width, 1);
-        to[6] = within(ahead * left, 4) / 2, to[7] = point[3] * 10;
+        to[4] = std::clamp(std::abs(ahead) - half_length, -1.f, 1.f);
+        to[5] = std::clamp(std::abs(left) - half_width, -1.f, 1.f);
+        to[6] = std::clamp(ahead * left, -4.f, 4.f) / 2, to[7] = point[3] * 10;
       }
       find_directions(xs.data(), ys.data(), int(samples), lags, directions + 8 * query);
     }
