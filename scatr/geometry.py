@@ -5,6 +5,8 @@ heading, and the heading counter-clockwise from +x. A pose `a_from_b` is a 4 x 4
 points of frame b into frame a. Quaternions are (w, x, y, z).
 """
 
+import math
+
 import numpy as np
 
 
@@ -64,6 +66,13 @@ def is_rigid(pose: np.ndarray) -> np.ndarray:
     return orthogonal & (np.linalg.det(rotation) > 0) & affine
 
 
+def inverse_pose(a_from_b: np.ndarray) -> np.ndarray:
+    """`b_from_a` of one pose [4, 4], which may scale and mirror."""
+    (rows, determinant), (x, y, z) = _adjugate(a_from_b[:3, :3]), a_from_b[:3, 3].tolist()
+    moved = [[u, v, w, -(u * x + v * y + w * z)] for u, v, w in rows]
+    return np.array([*moved, [0, 0, 0, determinant]]) / determinant
+
+
 def relative_pose(world_from_a: np.ndarray, world_from_b: np.ndarray) -> np.ndarray:
     """`a_from_b`. The origins are subtracted first, so large world coordinates cost no precision."""
     shifted = world_from_b.copy()
@@ -105,21 +114,33 @@ def boxes_to_world(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The exact inverse of `boxes_to_sensor`, also for a tilted sensor: headings stay level in the world."""
     linear = world_from_sensor[:3, :3]
-    planar = np.linalg.inv(np.linalg.inv(linear)[:2, :2])
+    # The inverse of the planar part of `linear`'s inverse, which is its Schur complement.
+    planar = linear[:2, :2] - linear[:2, 2:] * linear[2, :2] * (1 / float(linear[2, 2]))
     centres = transform_points(world_from_sensor, boxes[:, :3])
     return _moved(centres, boxes, velocities, planar, _scale(linear))
 
 
 def _scale(linear: np.ndarray) -> float:
-    return float(np.cbrt(abs(np.linalg.det(linear))))
+    return math.cbrt(abs(_adjugate(linear)[1]))
+
+
+def _adjugate(linear: np.ndarray) -> tuple[list[list[float]], float]:
+    """Of a matrix [3, 3], with its determinant. For one so small, LAPACK's call takes five times as long."""
+    (a, b, c), (d, e, f), (g, h, i) = linear.tolist()
+    rows = [
+        [e * i - f * h, c * h - b * i, b * f - c * e],
+        [f * g - d * i, a * i - c * g, c * d - a * f],
+        [d * h - e * g, b * g - a * h, a * e - b * d],
+    ]
+    return rows, a * rows[0][0] + b * rows[1][0] + c * rows[2][0]
 
 
 def _moved(
     centres: np.ndarray, boxes: np.ndarray, velocities: np.ndarray, planar: np.ndarray, scale: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    heading = planar @ np.stack([np.cos(boxes[:, 6]), np.sin(boxes[:, 6])])
+    heading = planar @ np.array([np.cos(boxes[:, 6]), np.sin(boxes[:, 6])])
     yaw = np.arctan2(heading[1], heading[0])
-    return np.column_stack([centres, boxes[:, 3:6] * scale, yaw]), velocities @ planar.T
+    return np.concatenate([centres, boxes[:, 3:6] * scale, yaw[:, None]], axis=1), velocities @ planar.T
 
 
 def footprints(boxes: np.ndarray) -> np.ndarray:

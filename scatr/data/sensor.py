@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
@@ -137,13 +138,11 @@ class Sensor(Struct, frozen=True):
 
     @property
     def lidar_from_sensor(self) -> np.ndarray:
-        matrix = _turn(0, 1, MODEL_HEADING_DEG - self.heading) @ self.level_from_sensor
-        matrix[2, 3] = self.height - MODEL_HEIGHT_M
-        return matrix
+        return _mounting(self.height, self.heading, self.roll, self.pitch)[0].copy()
 
     @property
     def level_from_sensor(self) -> np.ndarray:
-        return _turn(2, 0, self.pitch) @ _turn(1, 2, self.roll)
+        return _mounting(MODEL_HEIGHT_M, MODEL_HEADING_DEG, self.roll, self.pitch)[0].copy()
 
     def lidar_points(self, points: np.ndarray, gain: float | None = None) -> np.ndarray:
         """float32 [N, 4] in the lidar's frame, from whatever `standard_points` takes."""
@@ -156,7 +155,7 @@ class Sensor(Struct, frozen=True):
 
     def world_from_lidar(self, world_from_sensor: np.ndarray) -> np.ndarray:
         """[..., 4, 4]: the pose that puts `lidar_points` where the sensor saw them."""
-        return world_from_sensor @ np.linalg.inv(self.lidar_from_sensor)
+        return world_from_sensor @ _mounting(self.height, self.heading, self.roll, self.pitch)[1]
 
     def is_own_vehicle(self, boxes: np.ndarray, world_from_lidar: np.ndarray) -> np.ndarray:
         """bool [N]: which world boxes [N, 7] carry the sensor, or have their centre in `body`."""
@@ -180,6 +179,14 @@ class Sensor(Struct, frozen=True):
 def lean_of(up: np.ndarray) -> tuple[float, float]:
     """The roll and pitch of a sensor in whose frame the unit vector `up` [3] points up."""
     return math.degrees(math.atan2(up[1], up[2])), math.degrees(math.atan2(-up[0], math.hypot(*up[1:])))
+
+
+@lru_cache
+def _mounting(height: float, heading: float, roll: float, pitch: float) -> tuple[np.ndarray, np.ndarray]:
+    """`lidar_from_sensor` and its inverse, which a live stream needs for every frame."""
+    matrix = _turn(0, 1, MODEL_HEADING_DEG - heading) @ (_turn(2, 0, pitch) @ _turn(1, 2, roll))
+    matrix[2, 3] = height - MODEL_HEIGHT_M
+    return matrix, np.linalg.inv(matrix)
 
 
 def _turn(source: int, target: int, degrees: float) -> np.ndarray:
