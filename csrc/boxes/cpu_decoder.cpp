@@ -5,7 +5,7 @@
 namespace scatr::boxes {
 namespace {
 
-constexpr int kCues = 4, kContext = 9, kOwn = 11 + kContext, kObserved = 9, kRateCount = 3;
+constexpr int kOwn = 11 + kContext, kObserved = 9, kRateCount = 3;
 constexpr float kRates[kRateCount] = {0.5f, 0.15f, 0.03f};
 
 // What follows the feature in a row of the track state.

@@ -9,6 +9,7 @@ namespace scatr::boxes {
 namespace {
 
 constexpr int kGeometry = 24, kMaxCount = 16, kBlock = 16;
+constexpr int kCues = 4, kContext = 9;  // as in scatr/data/detections.py
 constexpr int kSameClass = 1, kNearness = 3, kLengthError = 13, kHeadingError = 18;
 
 struct Box {
