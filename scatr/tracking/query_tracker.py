@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from scatr.errors import ScatrError
 from scatr.geometry import boxes_to_world, relative_pose
 from scatr.model.file import ModelCard
 from scatr.model.network import Scatr
@@ -20,7 +19,6 @@ from scatr.tracks import Tracks
 
 # Frame times jitter, so "one second" must be reached by two frames that are 0.49 s apart.
 _SLACK = 0.9
-PRECISIONS = ("auto", "float32", "bf16")
 _LARGE_MODEL = 5_000_000  # weights; a smaller model spends too little of its time multiplying to gain by bf16
 
 
@@ -66,24 +64,41 @@ class Identities:
 
 
 @dataclass(frozen=True)
-class QueryFrame:
+class Frame:
     """The N queries of one frame. The next frame starts from it."""
 
     world_from_lidar: np.ndarray
     time: float
     continues: bool  # False if the tracks started afresh
-    predictions: Predictions  # [N, ...], of the last layer, in the sensor frame and on the CPU
     identities: Identities
     carried: np.ndarray  # int64 [T]: the queries that become the next frame's first T
+
+
+@dataclass(frozen=True)
+class QueryFrame(Frame):
+    """With what the model made of them."""
+
+    predictions: Predictions  # [N, ...], of the last layer, in the sensor frame and on the CPU
     state: TrackState
+
+
+def follows(
+    card: ModelCard, previous: Frame | None, time: float, classes: int
+) -> tuple[float, bool, Identities]:
+    """The seconds since `previous`, whether its tracks go on, and what is known of those that do."""
+    if previous is None:
+        return 0.0, False, Identities.blank(classes)
+    # Whole microseconds, so that the size of the timestamps changes no bit.
+    elapsed = round(time - previous.time, 6)
+    if elapsed > max(card.tracking.max_gap, 2 * card.interval):
+        return elapsed, False, Identities.blank(classes, previous.identities.next_id)
+    return elapsed, True, previous.identities.take(previous.carried)
 
 
 class QueryTracker:
     """Runs the model on a frame, and turns its queries into tracks. Each frame comes from the one before."""
 
     def __init__(self, card: ModelCard, model: Scatr, precision: str = "auto") -> None:
-        if precision not in PRECISIONS:
-            raise ScatrError(f"the precision is one of {', '.join(PRECISIONS)}, not {precision!r}")
         self.card, self.model, self.device = card, model, next(model.parameters()).device
         gains = is_gpu(self.device) or sum(map(torch.numel, model.parameters())) >= _LARGE_MODEL
         self.precision = "float32" if precision == "auto" and not gains else precision
@@ -100,7 +115,7 @@ class QueryTracker:
     ) -> QueryFrame:
         """The frame after `previous`. `inputs` is one frame as the backbone's `input_type` reads it."""
         share_cores()
-        elapsed, continues, known = self.follows(previous, time, len(self.card.class_names))
+        elapsed, continues, known = follows(self.card, previous, time, len(self.card.class_names))
         if previous and continues:
             state, motion = (
                 previous.state,
@@ -113,19 +128,7 @@ class QueryTracker:
         with autocast(self.device, self.precision):
             predictions, kept, state = self.model_step(batch, *motion, continues, state)
         identities = known.update(predictions.logits.sigmoid().numpy(), elapsed, self.card.tracking)
-        return QueryFrame(world_from_lidar, time, continues, predictions, identities, kept, state)
-
-    def follows(
-        self, previous: QueryFrame | None, time: float, classes: int
-    ) -> tuple[float, bool, Identities]:
-        """The seconds since `previous`, whether its tracks go on, and what is known of those that do."""
-        if previous is None:
-            return 0.0, False, Identities.blank(classes)
-        # Whole microseconds, so that the size of the timestamps changes no bit.
-        elapsed = round(time - previous.time, 6)
-        if elapsed > max(self.card.tracking.max_gap, 2 * self.card.interval):
-            return elapsed, False, Identities.blank(classes, previous.identities.next_id)
-        return elapsed, True, previous.identities.take(previous.carried)
+        return QueryFrame(world_from_lidar, time, continues, identities, kept, predictions, state)
 
     def tracks(self, frame: QueryFrame) -> Tracks:
         """The confident queries of the tracked classes."""

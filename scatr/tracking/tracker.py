@@ -36,6 +36,7 @@ from scatr.tracks import Tracks
 
 log = logging.getLogger(__name__)
 
+PRECISIONS = ("auto", "float32", "bf16")
 _STEP_METHODS: dict[type[Input], str] = {
     PointInput: "step",
     ImageInput: "step_images",
@@ -58,12 +59,17 @@ class Tracker:
         sensor: Sensor | None = None,
         precision: str = "auto",
     ) -> None:
+        if precision not in PRECISIONS:
+            raise ScatrError(f"the precision is one of {', '.join(PRECISIONS)}, not {precision!r}")
         self.card, self._sensor = card, sensor or Sensor()
         self.input = model.backbone.input_type(card) if isinstance(model, Scatr) else PointInput(card)
-        queries = BoxQueryTracker if isinstance(model, BoxScatr) else QueryTracker
-        self._queries = (
-            queries(card, model, precision) if isinstance(model, Scatr) else Detector(card, model, precision)
-        )
+        self._queries: BoxQueryTracker | QueryTracker | Detector
+        if isinstance(model, BoxScatr):
+            self._queries = BoxQueryTracker(card, model)
+        elif isinstance(model, Scatr):
+            self._queries = QueryTracker(card, model, precision)
+        else:
+            self._queries = Detector(card, model, precision)
         self.device = self._queries.device
         learned = str(card.tracking.linker) == "scatr"  # the shipped box model links a detector's boxes
         self._box_model = Tracker.load(BOX_MODEL, "cpu") if learned else None
@@ -140,7 +146,7 @@ class Tracker:
 
     def reset(self) -> None:
         """Forget all sweeps and tracks, as before a new recording. IDs start again from 0."""
-        self.frame: Any = None  # the last step's `QueryFrame`, or a detector's `DetectedFrame`
+        self.frame: Any = None  # the last step's `Frame`, or a detector's `DetectedFrame`
         self._sweeps: list[Sweep] = []
         self._stream = live_sweeps(self._queries.model, self._sensor, self.card.points)
         self._frame_sensor = self._sensor
