@@ -21,18 +21,32 @@ class Rows {
   // Where the chunk from row `begin` on is computed; null for None. `write` then stores it.
   float* room(int64_t begin) {
     if (!narrow) return wide ? wide + begin * width : nullptr;
-    if (!buffer) buffer = std::make_unique<Scratch>(kChunk * width);
-    return buffer->data();
+    return own_room();
   }
   const float* read(int64_t begin, int count) {
     if (narrow) convert(count * width, narrow + begin * width, room(begin));
     return room(begin);
+  }
+  // The chunk of a map with `columns` columns, where the array is that map at half the size.
+  const float* read_stretched(int64_t begin, int count, int64_t columns) {
+    float* to = own_room();
+    for (int64_t i = 0, y = begin / columns, x = begin % columns; i < count; ++i, to += width) {
+      const int64_t from = (y / 2 * (columns / 2) + x / 2) * width;
+      narrow ? convert(width, narrow + from, to) : convert(width, wide + from, to);
+      if (++x == columns) x = 0, ++y;
+    }
+    return own_room();
   }
   void write(int64_t begin, int count) {
     if (narrow) convert(count * width, room(begin), narrow + begin * width);
   }
 
  private:
+  float* own_room() {
+    if (!buffer) buffer = std::make_unique<Scratch>(kChunk * width);
+    return buffer->data();
+  }
+
   const int64_t width;
   BFloat16* const narrow;
   float* const wide;
@@ -84,14 +98,18 @@ struct Moments {
   Floats standard(Floats values, int row) const { return (values - mean[row]) * inverse[row]; }
 };
 
-// `hidden` takes the values before the norm, in float32, if the backward pass will need them.
+// `hidden` takes the values before the norm, in float32, if the backward pass will need them. Where the input is a
+// map [B, Y, X, I], the residual may be one of half its size, each of whose cells is added to four.
 void linear(Array input, Array weight, Array bias_, Array residual_, bool rectify, Array gain, Array shift_, float eps,
             Array hidden_, Array output) {
   const Layer layer(input, weight, gain);
   const int ins = layer.ins, outs = layer.outs, shares = layer.shares();
   const float *bias = bias_.data<float>({outs}), *shift = shift_.data<float>({outs});
   SCATR_CHECK(!layer.gain == !shift, "a norm needs both of its arrays");
-  const Rows all[] = {layer.inputs(input), layer.outputs(residual_), layer.outputs(hidden_), layer.outputs(output)};
+  const bool coarser = input.ndim == 4 && residual_.ndim == 4 && residual_.numel() < output.numel();
+  if (coarser) input.check_shape({residual_.size(0), 2 * residual_.size(1), 2 * residual_.size(2), ins});
+  const Rows all[] = {layer.inputs(input), Rows(residual_, coarser ? layer.rows / 4 : layer.rows, outs), layer.outputs(hidden_),
+                      layer.outputs(output)};
   prefer_huge_pages(static_cast<uint16_t*>(output.pointer), output.numel() * (output.dtype == DType::Float32 ? 2 : 1));
   const Scratch packed(int64_t{ins} * outs);
   const Right weights = pack_transposed(ins, outs, layer.weight, packed.data());
@@ -99,7 +117,7 @@ void linear(Array input, Array weight, Array bias_, Array residual_, bool rectif
     Rows inputs = all[0], residuals = all[1], hiddens = all[2], outputs = all[3];
     layer.for_each_chunk(share, shares, [&, outs](int64_t begin, int count) {
       float *const out = outputs.room(begin), *const hidden = layer.gain && hidden_ ? hiddens.room(begin) : out;
-      const float* residual = residuals.read(begin, count);
+      const float* residual = coarser ? residuals.read_stretched(begin, count, input.shape[2]) : residuals.read(begin, count);
       multiply(count, ins, outs, {inputs.read(begin, count), ins}, weights, {hidden, outs});
       for_each_vector(outs, [=](int i, int lanes) {
         const Floats offset = bias ? load_lanes(bias + i, lanes) : Floats{};

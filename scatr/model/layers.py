@@ -5,14 +5,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import cast
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from scatr.ops.fused.conv import Convolution, conv_batch_norm_relu, conv_relu
 from scatr.ops.fused.layer_norm import layer_norm
-from scatr.ops.fused.linear import linear
+from scatr.ops.fused.linear import lateral, linear
 
 NORM_EPS, NORM_MOMENTUM = 1e-3, 0.01  # of SECOND's batch norms
 
@@ -74,9 +73,8 @@ class Lateral(nn.Conv2d):
         super().__init__(in_width, width, 1)
 
     def forward(self, maps: Tensor, coarser: Tensor | None = None) -> Tensor:
-        with torch.autocast(maps.device.type, enabled=False):  # on a GPU it would make the pyramid float32
-            above = None if coarser is None else F.interpolate(coarser, size=maps.shape[2:]).movedim(1, -1)
-        return linear(maps.movedim(1, -1), self.weight.flatten(1), self.bias, above).movedim(-1, 1)
+        layer = maps.movedim(1, -1), self.weight.flatten(1), self.bias
+        return (linear(*layer) if coarser is None else lateral(*layer, coarser.movedim(1, -1))).movedim(-1, 1)
 
 
 class ConvNormRelu(nn.Sequential):
@@ -133,8 +131,8 @@ def conv_stages(
 def top_down(laterals: nn.ModuleList, stages: Sequence[Tensor]) -> list[Tensor]:
     """A feature pyramid from the outputs of a network's stages, each through its `Lateral`; finest first."""
     levels: list[Tensor] = []
-    for lateral, stage in reversed(list(zip(laterals, stages, strict=True))):
-        levels.insert(0, lateral(stage, *levels[:1]))
+    for layer, stage in reversed(list(zip(laterals, stages, strict=True))):
+        levels.insert(0, layer(stage, *levels[:1]))
     return levels
 
 

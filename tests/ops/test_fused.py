@@ -82,6 +82,15 @@ def test_linear(kernels, rows, ins, outs, parts):
         assert_near([linear.linear(*arguments)], [linear.linear_twin(*arguments)])
 
 
+@pytest.mark.parametrize(("size", "coarser"), [((2, 2), (1, 1)), ((14, 22), (7, 11)), ((7, 22), (4, 11))])
+def test_lateral(size, coarser):
+    arguments = learned(3, *size, 24), learned(20, 24), learned(20), learned(3, *coarser, 20)
+    check(linear.lateral, linear.lateral_twin, *arguments)
+    with torch.no_grad():
+        narrow = arguments[0].bfloat16(), *arguments[1:3], arguments[3].bfloat16()
+        assert torch.equal(linear.lateral(*narrow), linear.lateral_twin(*narrow))
+
+
 def test_linear_refuses_shapes_that_do_not_fit():
     with pytest.raises(ScatrError, match="linear"):
         linear.linear(torch.zeros(3, 5), torch.zeros(4, 6), None)

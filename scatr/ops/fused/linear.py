@@ -38,9 +38,7 @@ def linear(
 
     The CPU kernel ignores autocast. Its output has the type of the residual, or else of the inputs.
     """
-    large = torch.is_autocast_enabled("cpu") and weight.numel() > SMALL_LAYER
-    unusual = weight.dtype is not torch.float32 or (norm is not None and not is_plain(norm))
-    if not can_fuse(inputs, narrow=True) or large or unusual:
+    if not _takes_kernel(inputs, weight) or (norm is not None and not is_plain(norm)):
         if norm is not None and takes_kernel(inputs, norm):
             return layer_norm(F.linear(inputs, weight), norm, bias, residual, relu)
         return linear_twin(inputs, weight, bias, residual, relu, norm)
@@ -54,12 +52,27 @@ def linear(
     return out
 
 
+def lateral_twin(maps: Tensor, weight: Tensor, bias: Tensor | None, coarser: Tensor) -> Tensor:
+    with torch.autocast(maps.device.type, enabled=False):  # on a GPU it would make the pyramid float32
+        above = F.interpolate(coarser.movedim(-1, 1), size=maps.shape[1:3]).movedim(1, -1)
+    return linear(maps, weight, bias, above)
+
+
+def lateral(maps: Tensor, weight: Tensor, bias: Tensor | None, coarser: Tensor) -> Tensor:
+    """`linear` on maps [B, Y, X, I], plus the nearest cell of a `coarser` map [B, Y', X', O]."""
+    is_half = maps.shape[1:3] == (2 * coarser.shape[1], 2 * coarser.shape[2])
+    if not (is_half and _takes_kernel(maps, weight)):
+        return lateral_twin(maps, weight, bias, coarser)
+    return linear(maps, weight, bias, coarser)
+
+
+def _takes_kernel(inputs: Tensor, weight: Tensor) -> bool:
+    large = torch.is_autocast_enabled("cpu") and weight.numel() > SMALL_LAYER
+    return can_fuse(inputs, narrow=True) and weight.dtype is torch.float32 and not large
+
+
 def _empty_output(inputs: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
-    return (
-        inputs.new_empty((*inputs.shape[:-1], weight.shape[0]))
-        if residual is None
-        else torch.empty_like(residual)
-    )
+    return (inputs if residual is None else residual).new_empty((*inputs.shape[:-1], weight.shape[0]))
 
 
 class _Linear(torch.autograd.Function):
@@ -70,6 +83,7 @@ class _Linear(torch.autograd.Function):
         hidden = weight.new_empty(out.shape) if gain is not None else out if ctx.relu else None
         _native.call("linear", *arguments, hidden, out)
         ctx.save_for_backward(inputs, weight, gain, hidden)
+        ctx.is_lateral = residual is not None and residual.numel() < out.numel()
         return out
 
     @staticmethod
@@ -86,4 +100,6 @@ class _Linear(torch.autograd.Function):
         saved = inputs, weight, ctx.relu, gain, ctx.eps, hidden
         _native.call("linear_backward", *saved, upstream, of_sum, *gradients, *of_norm)
         of_residual = None if not needs_residual else upstream if of_sum is None else of_sum
+        if of_residual is not None and ctx.is_lateral:
+            of_residual = F.avg_pool2d(of_residual.movedim(-1, 1), 2, divisor_override=1).movedim(1, -1)
         return *gradients, of_residual, None, *of_norm, None
