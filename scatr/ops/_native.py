@@ -5,8 +5,10 @@ Neither torch nor CuPy is imported here: whoever holds such an array has done so
 
 import os
 import sys
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -26,6 +28,7 @@ _REBUILD = "run `python setup.py develop` in the source folder, or install it ag
 # Tests set this to run arrays in main memory through emulated CUDA kernels.
 emulated_kernels: Kernels | None = None
 
+_listener: ContextVar[Callable[..., None] | None] = ContextVar("listener", default=None)
 _forked = False
 
 
@@ -180,6 +183,8 @@ def call(name: str, *arguments: Any) -> int:
     except KeyError as error:
         raise ScatrError(f"{name}: arrays of {error.args[0]} are not supported") from None
     if device == HOST:
+        if listener := _listener.get():
+            listener(name, *arguments)
         return call_on_host(name, values)
     return _kernels(device)[name](device, library.stream(device), 1, values)
 
@@ -187,6 +192,23 @@ def call(name: str, *arguments: Any) -> int:
 def call_on_host(name: str, arguments: tuple[Any, ...]) -> int:
     """`call`, once any tensor among the arguments has been replaced by its description."""
     return (emulated_kernels or _kernels(HOST))[name](HOST, 0, thread_count(), arguments)
+
+
+def bound(name: str, *arguments: Any) -> Callable[[], int]:
+    """`call` on these tensors in main memory, described once. The caller keeps them alive."""
+    library: Any = _library(arguments[0])
+    described = (library.describe(value) if is_torch(value) else value for value in arguments)
+    return partial(call_on_host, name, tuple(described))
+
+
+@contextmanager
+def listening(listener: Callable[..., None]) -> Iterator[None]:
+    """`listener` gets the arguments of each `call` that this thread makes on tensors in main memory."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 def empty(like: Array, shape: Sequence[int], dtype: Any = None) -> Array:

@@ -23,8 +23,12 @@ WARM_UPS = 2  # cuDNN, cuBLAS and caches set themselves up in these
 _AUTOCAST_LAYERS = torch.nn.functional.linear, torch.conv2d, torch.conv_transpose2d
 
 
+def may_replay() -> bool:
+    return os.environ.get("SCATR_GRAPHS") != "0"
+
+
 def uses_graphs(device: torch.device) -> bool:
-    return is_gpu(device) and os.environ.get("SCATR_GRAPHS") != "0"
+    return is_gpu(device) and may_replay()
 
 
 class Recorder:

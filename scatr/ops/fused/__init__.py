@@ -43,6 +43,8 @@ def can_fuse_on_gpu(values: Tensor) -> bool:
 
 def can_bypass(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether a kernel may read `module`'s weights and not call it: it is no subclass, and has no hook."""
-    return type(module) is kind and not (
-        module._forward_pre_hooks or module._forward_hooks or module._backward_hooks
-    )
+    return type(module) is kind and not has_hooks(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
