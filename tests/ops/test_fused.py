@@ -100,7 +100,15 @@ def test_linear_refuses_shapes_that_do_not_fit():
 
 @pytest.mark.parametrize(
     ("size", "ins", "outs", "stride"),
-    [((1, 2), 16, 16, 1), ((9, 30), 32, 48, 1), ((21, 6), 80, 144, 1), ((9, 8), 5, 32, 2)],
+    [
+        ((1, 2), 16, 16, 1),
+        ((9, 30), 32, 48, 1),
+        ((21, 6), 80, 144, 1),
+        ((9, 8), 5, 32, 2),
+        ((1, 2), 16, 16, 2),
+        ((9, 30), 32, 48, 2),
+        ((20, 7), 48, 80, 2),
+    ],
 )
 def test_convolution_in_training(kernels, size, ins, outs, stride):
     layer, norm = nn.Conv2d(ins, outs, 3, stride, 1, bias=False), randomised(nn.BatchNorm2d(outs))
@@ -108,6 +116,7 @@ def test_convolution_in_training(kernels, size, ins, outs, stride):
     check(conv.conv_batch_norm_relu, conv.conv_batch_norm_relu_twin, maps, layer, norm, tolerance=1e-4)
     assert "batch_norm_relu_backward" in kernels
     assert ("conv3x3_weight_gradient" in kernels) == (stride == 1)
+    assert ("strided_conv_backward" in kernels) == (stride == 2 and ins >= 16)
 
 
 def doubled(module):
@@ -156,7 +165,7 @@ def test_batch_norm_keeps_a_small_variance_under_a_large_mean():
 def test_convolution_with_its_norm_folded_in(kernels, size, ins, outs, side, stride):
     arguments = torch.randn(2, ins, *size), nn.Conv2d(ins, outs, side, stride, side // 2)
     assert_near([conv.conv_relu(*arguments)], [conv.conv_relu_twin(*arguments)])
-    assert len(kernels) == (stride == 1)
+    assert len(kernels) == 1
 
 
 @pytest.mark.parametrize(

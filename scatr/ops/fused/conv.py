@@ -23,6 +23,8 @@ def conv_batch_norm_relu(maps: Tensor, conv: Convolution, norm: nn.BatchNorm2d) 
         return conv_batch_norm_relu_twin(maps, conv, norm)
     if _is_plain(conv, 3) and conv.bias is None:
         out = _Conv3x3.apply(_channels_last(maps), _channels_last(conv.weight))
+    elif _halves(maps, conv) and conv.bias is None:
+        out = _StridedConv.apply(_channels_last(maps), _channels_last(conv.weight))
     else:
         out = _channels_last(conv(maps))
     if not _is_plain_in_training(norm) or out.shape[:3].numel() < 2 or out.dtype is torch.float16:
@@ -43,6 +45,8 @@ def conv_relu(maps: Tensor, conv: Convolution) -> Tensor:
         return conv_relu_twin(maps, conv)
     if _is_plain(conv, 3):
         return _channels_first(_conv3x3(_channels_last(maps), _channels_last(conv.weight), conv.bias))
+    if _halves(maps, conv):
+        return _channels_first(_strided_conv(_channels_last(maps), _channels_last(conv.weight), conv.bias))
     if _is_plain(conv, 1):
         return _channels_first(linear(_channels_last(maps), conv.weight.flatten(1), conv.bias, relu=True))
     return conv_relu_twin(maps, conv)
@@ -52,13 +56,20 @@ def _can_fuse(maps: Tensor, conv: Convolution) -> bool:
     return can_fuse(maps, narrow=True) and conv.weight.dtype is torch.float32
 
 
-def _is_plain(conv: Convolution, side: int) -> bool:
-    """Whether its kernel has this side, it keeps the map's size, and its channels are whole vectors."""
+def _halves(maps: Tensor, conv: Convolution) -> bool:
+    """Whether the strided kernel should run. In bf16, PyTorch's own multiplies twice as fast."""
+    return (
+        _is_plain(conv, 3, stride=2) and maps.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _is_plain(conv: Convolution, side: int, stride: int = 1) -> bool:
+    """Whether it has this side and stride, and pads by half a side, and its channels are whole vectors."""
     if not can_bypass(conv, nn.Conv2d) or conv.padding_mode != "zeros":
         return False
     geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
     whole_vectors = not (conv.in_channels % CHANNEL_MULTIPLE or conv.out_channels % CHANNEL_MULTIPLE)
-    return whole_vectors and geometry == ((side, side), (1, 1), (side // 2,) * 2, (1, 1), 1)
+    return whole_vectors and geometry == ((side, side), (stride, stride), (side // 2,) * 2, (1, 1), 1)
 
 
 def _is_plain_in_training(norm: nn.BatchNorm2d) -> bool:
@@ -95,6 +106,28 @@ class _Conv3x3(torch.autograd.Function):
         upstream, of_weight = upstream.contiguous(), torch.empty_like(weight)
         _native.call("conv3x3_weight_gradient", maps, upstream, of_weight)
         return _conv3x3(upstream, weight, backward=True) if ctx.needs_input_grad[0] else None, of_weight
+
+
+def _strided_conv(maps: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    batch, rows, columns, _ = maps.shape
+    out = maps.new_empty((batch, (rows + 1) // 2, (columns + 1) // 2, weight.shape[0]))
+    _native.call("strided_conv", maps, weight, bias, out)
+    return out
+
+
+class _StridedConv(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, maps: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(maps, weight)
+        return _strided_conv(maps, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor]:
+        maps, weight = ctx.saved_tensors
+        gradients = torch.empty_like(maps) if ctx.needs_input_grad[0] else None, torch.empty_like(weight)
+        _native.call("strided_conv_backward", maps, weight, upstream.contiguous(), *gradients)
+        return gradients
 
 
 class _BatchNormRelu(torch.autograd.Function):
