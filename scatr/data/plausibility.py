@@ -105,8 +105,8 @@ class Stream:
 
     def take(self, points: np.ndarray, world_from_lidar: np.ndarray, time: float) -> np.ndarray:
         """The sweep as `Sensor.lidar_points` gives it. The first few are judged in full."""
-        gain = self.gain or intensity_gain([points])
-        cloud = self._sensor.lidar_points(points, gain)
+        cloud = self._sensor.lidar_points(points, self.gain)
+        gain = self.gain or (intensity_gain([points]) if cloud[:, 3].any() else None)
         if self._reads_intensity:
             check_intensity(cloud)
         is_judged = not self.is_judged and len(cloud) >= _MIN_POINTS
