@@ -101,6 +101,9 @@ class FakeGpu(TorchDispatchMode):
     def warm_up(self, work: Callable[[], object]) -> None:
         work()
 
+    def feed(self, fixed: Tensor, given: Tensor) -> None:
+        fixed.copy_(given)
+
     def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         outputs: list[Any] = []
         inside = self.measure(lambda: outputs.append(work()))

@@ -118,7 +118,10 @@ def test_the_hosts_part_of_a_tracked_frame(show):
     kernels = defaultdict(lambda: lambda *_: 0, voxelize=few_voxels)
     with (
         patch("scatr.runtime.device.GPU_TYPES", ("cpu",)),
-        patch("scatr.runtime.graphs.Recorder", lambda _: SimpleNamespace(warm_up=id, record=record)),
+        patch(
+            "scatr.runtime.graphs.Recorder",
+            lambda _: SimpleNamespace(warm_up=id, record=record, feed=torch.Tensor.copy_),
+        ),
         patch("scatr.ops.device_points.torch", SimpleNamespace(cat=lambda clouds: clouds[0])),
         patch.object(_native, "emulated_kernels", kernels),
     ):

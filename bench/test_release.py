@@ -63,12 +63,12 @@ def mean_seconds(process, steps):
 
 @pytest.fixture
 def take_turns(pytestconfig):
-    def take_turns(processes, steps, turns=4):
+    def take_turns(processes, steps, turns=6):
         """Seconds a step for each. A turn starts with as many untimed steps, to settle after the other's."""
         if pytestconfig.option.quick:
             steps, turns = min(steps, 2), 1
         for process in processes:
-            mean_seconds(process, steps)
+            mean_seconds(process, 3 * steps if steps > 2 else steps)  # past the recording of a tape
         times = []
         for process in processes * turns:
             if steps > 1:
@@ -143,7 +143,7 @@ def test_a_training_step(release, training, record, take_turns, threads, level):
 @pytest.mark.parametrize("threads", [2, 1])
 @pytest.mark.parametrize(("size", "points"), [("demo", 35_000), ("demo", 120_000), ("paper", 35_000)])
 def test_a_tracked_frame(release, record, take_turns, pytestconfig, tmp_path, threads, size, points):
-    model, steps, sweeps = pytestconfig.option.run.resolve(), 50, tmp_path / "sweeps.npz"
+    model, steps, sweeps = pytestconfig.option.run.resolve(), 20, tmp_path / "sweeps.npz"
     if size == "paper":
         model, steps = tmp_path / "model.safetensors", 1
         with python(release, "-c", SAVE_PAPER_MODEL, model) as process:
@@ -154,7 +154,7 @@ def test_a_tracked_frame(release, record, take_turns, pytestconfig, tmp_path, th
             stack.enter_context(worker(checkout, "track", model, sweeps, threads=threads))
             for checkout in (HERE.parent, release)
         ]
-        ours, theirs = take_turns(sides, steps, turns=3)
+        ours, theirs = take_turns(sides, steps, turns=3 if size == "paper" else 8)
     record("Tracker.step", f"{size}, {points:,} points a sweep", threads, 1, ours, "the release", theirs, 2)
 
 

@@ -10,6 +10,7 @@ from scatr.errors import ScatrError
 from scatr.model.backbones import find_backbone
 from scatr.model.backbones.anchors import Heatmap, LearnedAnchors
 from scatr.model.backbones.base import Backbone
+from scatr.model.backbones.lidar import PillarBackbone
 from scatr.model.decoder.layer import BoxEmbedding, DecoderLayer
 from scatr.model.decoder.sparse4d import AttentionMaps
 from scatr.model.fitter import BoxFitter, Prior
@@ -17,6 +18,8 @@ from scatr.model.ground import Ground, Leveller, keeping_heights
 from scatr.model.point_lookup import PointIndex
 from scatr.model.queries import STATE_SIZE, DenoisingQueries, Links, Motion, Predictions, Queries, TrackState
 from scatr.model.settings import ModelSettings
+from scatr.ops.fused import can_fuse
+from scatr.runtime.graphs import may_replay
 
 TRACK_BONUS = 2.0  # in self-attention, the factor by which a track query outranks an equal proposal
 
@@ -99,6 +102,12 @@ class Scatr(nn.Module):
             if fold := getattr(module, "fold", None):
                 fold()
         return self
+
+    def suits_tape(self) -> bool:
+        """Whether a CPU should replay `static_part` from a tape: it is small, and its code is known."""
+        is_known = type(self) is Scatr and type(self.backbone) is PillarBackbone
+        draws_on_host = self.training and self.settings.dropout  # see `cpu_attention`
+        return is_known and not draws_on_host and can_fuse(next(self.parameters())) and may_replay()
 
     @property
     def carried_width(self) -> int:

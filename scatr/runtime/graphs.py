@@ -3,8 +3,8 @@
 import gc
 import logging
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 from weakref import WeakSet
 
@@ -69,6 +69,10 @@ class Recorder:
                 _capture(lambda: torch.zeros(1, device=self.device), torch.cuda.Stream(self.device), None)
             raise
 
+    def feed(self, fixed: Tensor, given: Tensor) -> None:
+        """Give the next replay an input."""
+        fixed.copy_(given)
+
 
 def _capture[T](work: Callable[[], T], stream: torch.cuda.Stream, pool: Any) -> tuple[Callable[[], None], T]:
     graph, inference, learning = (
@@ -100,7 +104,10 @@ class Graphed:
         weights: Sequence[Tensor] = (),  # given to `function` first, and read in place
         buffers: Sequence[Tensor] = (),  # what it changes in place, such as a batch norm's statistics
         mode: Callable[[], Hashable] = lambda: None,  # whatever else decides which kernels it launches
+        recorder: Any = None,  # on a CPU, `scatr.ops.tape.TapeRecorder`
+        plain_calls: int = 0,  # before the first recording
     ) -> None:
+        self.recorder, self.plain_calls = recorder, plain_calls
         self.function, self.name, self.mode = function, name, mode
         self.weights, self.buffers = list(weights), list(buffers)
         self.recording: _Recording | None = None
@@ -108,6 +115,10 @@ class Graphed:
         self._signature: object = None
 
     def __call__(self, *arguments: Any) -> Any:
+        if self.plain_calls:
+            self.plain_calls -= 1
+            with _casts_uncached():  # as in a recording, or a resumed run would round otherwise
+                return self.function(*self.weights, *arguments)
         if not self.failed:
             leaves, layout = tree_flatten(arguments)
             try:
@@ -118,7 +129,8 @@ class Graphed:
             except Exception as error:  # a fault of the function's own is raised again below
                 self.failed = True
                 cause = str(error).strip().partition("\n")[0] or type(error).__name__
-                log.warning("%s runs without a CUDA graph, which is slower: %s", self.name, cause)
+                replay = "a tape" if self.recorder else "a CUDA graph"
+                log.warning("%s runs without %s, which is slower: %s", self.name, replay, cause)
         if self.failed or not self.recording:
             self.recording = None
             return self.function(*self.weights, *arguments)
@@ -129,15 +141,23 @@ class Graphed:
         if self.recordings > MAX_RECORDINGS:
             raise ValueError("the shapes of its inputs keep changing")
         before = [buffer.clone() for buffer in self.buffers]
-        # Autocast's cached weights would be freed while the graph still read them.
-        caching = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
         try:
-            self.recording = _Recording(self.function, self.weights, arguments)
+            with _casts_uncached():  # cached ones would be freed while the graph still read them
+                self.recording = _Recording(self.function, self.weights, arguments, self.recorder or Recorder)
         finally:
-            torch.set_autocast_cache_enabled(caching)
             for buffer, value in zip(self.buffers, before, strict=True):
                 buffer.data.copy_(value)  # not a change that autograd should see
+
+
+@contextmanager
+def _casts_uncached() -> Iterator[None]:
+    """Autocast casts a weight anew for each use."""
+    caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(caching)
 
 
 class KeptCasts(TorchFunctionMode):
@@ -164,7 +184,11 @@ class _Recording:
     """The graphs of one signature, and the tensors that they read and write."""
 
     def __init__(
-        self, function: Callable[..., Any], weights: Sequence[Tensor], arguments: tuple[Any, ...]
+        self,
+        function: Callable[..., Any],
+        weights: Sequence[Tensor],
+        arguments: tuple[Any, ...],
+        recorder_type: Any,
     ) -> None:
         leaves, layout = tree_flatten(arguments)
         self.inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in _tensors(leaves)]
@@ -190,7 +214,7 @@ class _Recording:
                 return upstream, torch.autograd.grad(learned, wanted, upstream, allow_unused=True)
 
         self.upstream: list[Tensor] = []
-        self.recorder = recorder = Recorder(device)
+        self.recorder = recorder = recorder_type(device)
         recorder.warm_up(lambda: backward(forward()))
         self.forward, outputs = recorder.record(forward)
         self.learned = [x.requires_grad for x in outputs]
@@ -205,7 +229,7 @@ class _Recording:
 
     def replay(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         for fixed, given in zip(self.inputs, tensors, strict=False):
-            fixed.copy_(given)
+            self.recorder.feed(fixed, given)
         self.forward()
         return tuple(output.clone() for output in self.outputs)
 

@@ -1,6 +1,6 @@
 """The model's step. On a GPU it is one small upload, one graph for all of fixed shape, and one copy back.
 
-On a CPU, the same part of a pillar model is replayed from a tape.
+On a CPU, that part of a pillar model is replayed from a tape.
 """
 
 import operator
@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scatr.model.backbones.lidar import PillarBackbone, VoxelBatch
+from scatr.model.backbones.lidar import VoxelBatch
 from scatr.model.network import Encoded, Scatr
 from scatr.model.queries import STATE_SIZE, Motion, Predictions, TrackState
-from scatr.ops.fused import can_fuse, has_hooks
-from scatr.runtime.graphs import Graphed, KeptCasts, may_replay, uses_graphs
-from scatr.tracking.tape import Taped
+from scatr.ops.fused import hooks_of
+from scatr.ops.tape import TapeRecorder
+from scatr.runtime.graphs import Graphed, KeptCasts, uses_graphs
 
 # A graph has room for this many more voxels than the frame that it was recorded on.
 HEADROOM, LEAST_SPARE = 1.5, 1024
+FRAMES_BEFORE_TAPE = 3  # a live stream should stall for the recording early, but a few frames need none
 
 
 class ModelStep:
@@ -33,9 +34,9 @@ class ModelStep:
         fixed = KeptCasts(weight for weight in model.parameters() if not weight.requires_grad)
         recorded = partial(_with, fixed, self._step)
         self.graph = Graphed(recorded, "Tracking") if uses_graphs(device) else None
-        is_small = type(model) is Scatr and type(model.backbone) is PillarBackbone
-        self.taped = Taped(self._step, "Tracking") if is_small and may_replay() else None
-        self._modules = list(model.modules())
+        taped = Graphed(self._step, "Tracking", recorder=TapeRecorder, plain_calls=FRAMES_BEFORE_TAPE)
+        self.tape = taped if model.suits_tape() else None
+        self._hooks = [table for module in model.modules() for table in hooks_of(module)]
         self._spare: list[Tensor] = []  # for each sparse stage, as many spare voxels as the graph has rows
 
     def __call__(
@@ -54,20 +55,14 @@ class ModelStep:
             encoded: Encoded | VoxelBatch = self._padded(inputs, graph)
         else:
             encoded = self.model.dynamic_part(inputs)
-        results, state = (graph or self._on_host(motion))(encoded, motion, state)
+        tape = None if any(self._hooks) else self.tape  # which would call none
+        results, state = (graph or tape or self._step)(encoded, motion, state)
         results = results.cpu()
         logits, boxes, quality, order = results.split(
             [results.shape[1] - STATE_SIZE - 3, STATE_SIZE, 2, 1], 1
         )
         carried = order[: self.model.settings.track_queries, 0].long().numpy()
         return Predictions(logits.contiguous(), boxes.contiguous(), quality.contiguous()), carried, state
-
-    def _on_host(self, like: Tensor) -> Callable[..., tuple[Tensor, TrackState]]:
-        """The tape, unless it would leave out a hook or a cast."""
-        is_plain = can_fuse(like) and not torch.is_autocast_enabled("cpu")
-        return (
-            self.taped if self.taped and is_plain and not any(map(has_hooks, self._modules)) else self._step
-        )
 
     def _padded(self, voxels: VoxelBatch, graph: Graphed) -> VoxelBatch:
         """The voxels in fixed shapes, so that the sparse convolutions join the graph."""

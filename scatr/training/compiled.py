@@ -1,4 +1,5 @@
-"""Ways to spare a step its launches. By default a GPU replays the model's static half as CUDA graphs.
+"""Ways to spare a step its launches. By default a GPU replays the model's static half as CUDA graphs,
+and a CPU that of a pillar model from tapes.
 
 With `train.compile`, the decoder is one compiled graph, and the assignment with the losses another. Only the
 second sees the number of labels, so a crowded frame never compiles the decoder again. The backbone's shapes
@@ -12,8 +13,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from scatr.model.network import FrameOutput, Scatr
+from scatr.ops.tape import TapeRecorder
 from scatr.runtime.graphs import Graphed, uses_graphs
 from scatr.training.criterion import Criterion, FrameResult
+
+STEPS_BEFORE_TAPE = 30  # about as many as it takes to repay the recording
 
 
 class _StaticPart(nn.Module):
@@ -27,7 +31,7 @@ class _StaticPart(nn.Module):
         return type(self.model).static_part(self.model, *inputs)
 
 
-def graph_step(model: Scatr) -> None:
+def graph_step(model: Scatr, **options: Any) -> None:
     """From now on `model.static_part` is two graphs, forward and backward. Weights keep their names."""
     part, modules = _StaticPart(model), list(model.modules())
     weights = {name: weight for name, weight in part.named_parameters() if weight.requires_grad}
@@ -39,8 +43,12 @@ def graph_step(model: Scatr) -> None:
     def mode() -> tuple[bool, ...]:
         return torch.is_grad_enabled(), *(module.training for module in modules)
 
-    graphed = Graphed(run, "Training", list(weights.values()), list(model.buffers()), mode)
+    graphed = Graphed(run, "Training", list(weights.values()), list(model.buffers()), mode, **options)
     model.static_part = graphed  # type: ignore[method-assign, assignment]
+
+
+def tape_step(model: Scatr) -> None:
+    graph_step(model, recorder=TapeRecorder, plain_calls=STEPS_BEFORE_TAPE)
 
 
 def compile_step(model: Scatr, criterion: Criterion, backend: Any = "inductor") -> None:

@@ -30,7 +30,7 @@ from scatr.tracking.tracker import Tracker
 from scatr.training.batch import Batch, load_steps
 from scatr.training.box_criterion import BoxCriterion
 from scatr.training.checkpoint import TrainState
-from scatr.training.compiled import compile_step, graph_step
+from scatr.training.compiled import compile_step, graph_step, tape_step
 from scatr.training.config import Config
 from scatr.training.criterion import Criterion
 from scatr.training.initial import initial_model
@@ -68,6 +68,8 @@ class Trainer:
             compile_step(model, self.criterion)
         elif uses_graphs(device):
             graph_step(model)
+        elif model.suits_tape():
+            tape_step(model)
         self.parallel = replicate(model, device) if distributed.world_size > 1 else None
         optimizer = ScheduledOptimizer(model, config.train, plan.steps, plan.frames_per_step)
         micro_batches = config.train.interleave * config.train.accumulate

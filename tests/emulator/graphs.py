@@ -38,6 +38,9 @@ class TapeRecorder:
         with torch.random.fork_rng([]):
             work()
 
+    def feed(self, fixed, given):
+        fixed.copy_(given)
+
     def record(self, work):
         # In inference mode the tape would get composite ops whole, and autocast would miss their parts.
         learning = torch.is_grad_enabled()

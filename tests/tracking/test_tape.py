@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from scatr import Tracker
+from scatr import Tracker, ops
 from scatr.ops.fused.linear import linear
-from scatr.tracking.tape import PLAIN_CALLS, Taped
+from scatr.ops.tape import TapeRecorder
+from scatr.runtime.graphs import Graphed
+from scatr.tracking.model_step import FRAMES_BEFORE_TAPE
 from tests.tracking.tiny import assert_same_tracks
 
-CALLS = PLAIN_CALLS + 4
+CALLS = FRAMES_BEFORE_TAPE + 4
 
 
 def drive(count):
@@ -33,8 +35,8 @@ def test_a_tracker_gives_the_same_bits_with_and_without_its_tape(tiny_run, shipp
     monkeypatch.setenv("SCATR_GRAPHS", "0")
     plain = load()
     assert_same_tracks(*([each.step(*sweep) for sweep in drive(CALLS + 2)] for each in (taped, plain)))
-    assert taped._queries.model_step.taped.tape
-    assert not plain._queries.model_step.taped
+    assert taped._queries.model_step.tape.recording
+    assert not plain._queries.model_step.tape
 
 
 def test_a_hook_that_is_added_later_sees_every_frame(tiny_run):
@@ -77,11 +79,11 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 @torch.inference_mode()
 def test_a_tape_follows_its_inputs_and_leaves_earlier_results_alone(name):
-    taped, function = Taped(FUNCTIONS[name], "It"), FUNCTIONS[name]
+    taped, function = Graphed(FUNCTIONS[name], "It", recorder=TapeRecorder), FUNCTIONS[name]
     inputs = [*torch.randn(CALLS, 4, 4, generator=torch.Generator().manual_seed(1))]  # at many offsets
     inputs += [inputs[0].T, inputs[1][:1].expand(4, 4)]
     results = [taped(x) for x in inputs]
-    assert taped.tape
+    assert taped.recording
     for x, result in zip(inputs, results, strict=True):
         torch.testing.assert_close(result, function(x), rtol=0, atol=0)
 
@@ -94,6 +96,7 @@ UNFIT = {
     "a mask": lambda x: x[x > 0],
     "nonzero": lambda x: torch.where(x > 0)[0],
     "unique": lambda x: x.long().unique(),
+    "voxels": lambda x: ops.voxelize(x.view(3, 3), (1, 1, 1), (-1, -1, -1, 1, 1, 1)).features,
     "repeats": lambda x: x.repeat_interleave((x > 0).long()),
 }
 
@@ -101,7 +104,7 @@ UNFIT = {
 @pytest.mark.parametrize("name", UNFIT)
 @torch.inference_mode()
 def test_code_that_depends_on_values_runs_as_it_is(name, caplog):
-    taped = Taped(UNFIT[name], "It")
+    taped = Graphed(UNFIT[name], "It", recorder=TapeRecorder)
     with caplog.at_level(logging.WARNING):
         for x in torch.randn(CALLS, 9, generator=torch.Generator().manual_seed(2)):
             assert torch.equal(taped(x), UNFIT[name](x))

@@ -4,6 +4,8 @@ Each stands beside its plain PyTorch twin. That runs instead under a compiler, f
 not take and, but for the layer norm, on a GPU.
 """
 
+from collections.abc import Sized
+
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -43,8 +45,9 @@ def can_fuse_on_gpu(values: Tensor) -> bool:
 
 def can_bypass(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether a kernel may read `module`'s weights and not call it: it is no subclass, and has no hook."""
-    return type(module) is kind and not has_hooks(module)
+    return type(module) is kind and not any(hooks_of(module))
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
+def hooks_of(module: nn.Module) -> tuple[Sized, ...]:
+    """The tables that hold its hooks, now and later."""
+    return module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
