@@ -86,7 +86,7 @@ def main(
         finds_min_score = not tracker and min_score is None and not is_ranked
     else:
         # torch is imported only here, so the baselines start quickly.
-        from scatr.model.file import BOX_MODEL, LIDAR_MODEL
+        from scatr.model.file import BOX_MODEL, LIDAR_MODEL, model_path
         from scatr.runtime.device import choose_device
         from scatr.runtime.distributed import init_distributed
         from scatr.tracking import ranked
@@ -106,7 +106,8 @@ def main(
                 advice = "drop" if detections else "add"
                 raise ScatrError(f"{model} is a {loaded.input.sensor} model: {advice} --detections")
             is_box_model = bool(detections) or str(loaded.card.tracking.linker) == "scatr"
-            if drops_faded := is_ranked and (is_box_model or not model):
+            is_shipped = model_path(model or LIDAR_MODEL).resolve() == LIDAR_MODEL.resolve()
+            if drops_faded := is_ranked and (is_box_model or is_shipped):
                 _keep_weak_tracks(loaded, is_box_model)
             elif is_box_model:
                 min_score = _filter_by_score(loaded, min_score, offline)

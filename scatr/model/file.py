@@ -69,15 +69,21 @@ def save_model(path: Path, card: ModelCard, model: Scatr, extra: Mapping[str, Te
     write_atomically(path, safetensors.torch.save(packed, {"scatr": msgspec.json.encode(card).decode()}))
 
 
+def model_path(run_or_file: str | os.PathLike[str]) -> Path:
+    """The file of a run folder or of a shipped model's name, or else the path as given."""
+    path = Path(run_or_file).expanduser()
+    if path.is_dir():
+        path /= MODEL_FILE
+    if path.is_file():
+        return path
+    return {file.stem: file for file in SHIPPED.glob("*.safetensors")}.get(str(run_or_file), path)
+
+
 def read_model_file(
     run_or_file: str | os.PathLike[str],
 ) -> tuple[ModelCard, dict[str, Tensor], dict[str, Tensor]]:
     """The card, the weights and the extra tensors of a model file."""
-    path = Path(run_or_file).expanduser()
-    if path.is_dir():
-        path /= MODEL_FILE
-    if not path.is_file():
-        path = {file.stem: file for file in SHIPPED.glob("*.safetensors")}.get(str(run_or_file), path)
+    path = model_path(run_or_file)
     if not path.is_file():
         raise ScatrError(f"{path}: no such model; give a run folder or its {MODEL_FILE}")
     try:

@@ -43,3 +43,5 @@ def test_the_command_needs_no_model_to_track_real_cars(mini_cut, tmp_path):
     assert command(track, *data, "--out", tmp_path / "tracks.json") is None
     assert command(evaluate, tmp_path / "tracks.json", *data, "--out", tmp_path / "scores.json") is None
     assert json.loads((tmp_path / "scores.json").read_text())["label_metrics"]["amota"]["car"] > 0.5
+    assert command(track, *data, "--model", "general", "--out", tmp_path / "named.json") is None
+    assert (tmp_path / "named.json").read_bytes() == (tmp_path / "tracks.json").read_bytes()
