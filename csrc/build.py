@@ -24,6 +24,7 @@ MODULE_FILE = f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
 CXX = [*shlex.split(os.environ.get("CXX", "g++")), "-std=c++17", "-fPIC", "-fvisibility=hidden", f"-I{CSRC}"]
 OPTIMISE = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
 WARN = ["-Wall", "-Wno-psabi", "-Wno-unknown-pragmas"]
+PRECOMPILED = "common/precompiled.h"
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
 # Slowest first. Of an inline function that several levels share, the linker keeps the first copy.
 LEVELS: dict[str, list[str]] = {"baseline": []}
@@ -44,6 +45,7 @@ class Unit:
     source: Path
     output: str  # relative to BUILD
     command: Sequence[str]
+    header: "Unit | None" = None  # precompiled first
 
 
 def object_name(source: Path, variant: str) -> str:
@@ -59,12 +61,13 @@ def binding_units() -> list[Unit]:
 
 
 def cpu_units(sources: Sequence[Path], levels: Sequence[str]) -> list[Unit]:
-    command = [*CXX, *WARN, *OPTIMISE, "-fopenmp"]
-    return [
-        Unit(source, object_name(source, level), [*command, *LEVELS[level], f"-DSCATR_LEVEL={level}"])
-        for level in levels
-        for source in sources
-    ]
+    units = []
+    for level in levels:
+        command = [*CXX, *WARN, *OPTIMISE, "-fopenmp", *LEVELS[level], f"-DSCATR_LEVEL={level}"]
+        header = Unit(CSRC / PRECOMPILED, f"{level}/{PRECOMPILED}.gch", [*command, "-xc++-header"])
+        command += ["-iquote", level, "-include", PRECOMPILED]
+        units += [Unit(source, object_name(source, level), command, header) for source in sources]
+    return units
 
 
 def cuda_units(sources: Sequence[Path], nvcc: Path) -> list[Unit]:
@@ -165,8 +168,13 @@ def link(name: str, units: Sequence[Unit], flags: Sequence[str] = ()) -> Path:
         f"  command = {shell(CXX)} -shared $in -o $out -lgomp {shell(flags)}",
         "  description = link $out",
     ]
-    for unit in units:
-        lines += [f"build {unit.output}: compile {escaped(unit.source)}", f"  run = {shell(unit.command)}"]
+    headers = {unit.header.output: unit.header for unit in units if unit.header}
+    for unit in [*headers.values(), *units]:
+        needs = f" | {unit.header.output}" if unit.header else ""
+        lines += [
+            f"build {unit.output}: compile {escaped(unit.source)}{needs}",
+            f"  run = {shell(unit.command)}",
+        ]
     lines.append(f"build {name}/{MODULE_FILE}: link {' '.join(unit.output for unit in units)}")
     run_ninja("\n".join(lines) + "\n")
     return BUILD / name / MODULE_FILE
