@@ -9,6 +9,8 @@ import math
 
 import numpy as np
 
+from scatr.errors import ScatrError
+
 
 def rotation_from_quaternion(quaternion: np.ndarray) -> np.ndarray:
     """The matrices [..., 3, 3] of quaternions [..., 4] of any length."""
@@ -75,9 +77,10 @@ def inverse_pose(a_from_b: np.ndarray) -> np.ndarray:
 
 def relative_pose(world_from_a: np.ndarray, world_from_b: np.ndarray) -> np.ndarray:
     """`a_from_b`. The origins are subtracted first, so large world coordinates cost no precision."""
-    shifted = world_from_b.copy()
+    shifted, linear = world_from_b.copy(), world_from_a[..., :3, :3]
+    inverse = np.divide(*_adjugate(linear)) if linear.ndim == 2 else np.linalg.inv(linear)
     shifted[..., :3, 3] -= world_from_a[..., :3, 3]
-    shifted[..., :3, :] = np.linalg.inv(world_from_a[..., :3, :3]) @ shifted[..., :3, :]
+    shifted[..., :3, :] = inverse @ shifted[..., :3, :]
     return shifted
 
 
@@ -114,8 +117,10 @@ def boxes_to_world(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The exact inverse of `boxes_to_sensor`, also for a tilted sensor: headings stay level in the world."""
     linear = world_from_sensor[:3, :3]
+    if not linear[2, 2]:
+        raise ScatrError("the sensor's z axis is level, so a yaw about it gives a box no heading")
     # The inverse of the planar part of `linear`'s inverse, which is its Schur complement.
-    planar = linear[:2, :2] - linear[:2, 2:] * linear[2, :2] * (1 / float(linear[2, 2]))
+    planar = linear[:2, :2] - linear[:2, 2:] * linear[2, :2] * (1 / linear[2, 2])
     centres = transform_points(world_from_sensor, boxes[:, :3])
     return _moved(centres, boxes, velocities, planar, _scale(linear))
 

@@ -68,7 +68,7 @@ class TapeRecorder:
         self._tapes.append([])
         learning = torch.is_grad_enabled()
         with (
-            torch.random.fork_rng([]),
+            torch.random.fork_rng([], enabled=learning),  # tracking draws nothing, and other threads may
             torch.inference_mode(False),  # so that composite ops come in their parts
             torch.set_grad_enabled(learning),
             _NoReads(),

@@ -91,7 +91,7 @@ def _capture[T](work: Callable[[], T], stream: torch.cuda.Stream, pool: Any) -> 
 
 
 class Graphed:
-    """`function`, replayed as a CUDA graph, with a second graph for its gradients if it has any.
+    """`function`, replayed as a CUDA graph or a CPU's tape, with a second for its gradients if it has any.
 
     Arguments and results are nested tuples of tensors, numbers and None. Results are copies, which later
     calls leave alone. If recording fails, this says so once and calls the function itself from then on.
@@ -104,15 +104,19 @@ class Graphed:
         weights: Sequence[Tensor] = (),  # given to `function` first, and read in place
         buffers: Sequence[Tensor] = (),  # what it changes in place, such as a batch norm's statistics
         mode: Callable[[], Hashable] = lambda: None,  # whatever else decides which kernels it launches
-        recorder: Any = None,  # on a CPU, `scatr.ops.tape.TapeRecorder`
+        recorder_type: Any = None,  # on a CPU, `scatr.ops.tape.TapeRecorder`
         plain_calls: int = 0,  # before the first recording
     ) -> None:
-        self.recorder, self.plain_calls = recorder, plain_calls
+        self.recorder_type, self.plain_calls = recorder_type, plain_calls
         self.function, self.name, self.mode = function, name, mode
         self.weights, self.buffers = list(weights), list(buffers)
         self.recording: _Recording | None = None
         self.recordings, self.failed = 0, False
         self._signature: object = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A recording holds addresses, so a copy makes its own."""
+        return self.__dict__ | {"recording": None, "recordings": 0, "_signature": None}
 
     def __call__(self, *arguments: Any) -> Any:
         if self.plain_calls:
@@ -129,7 +133,7 @@ class Graphed:
             except Exception as error:  # a fault of the function's own is raised again below
                 self.failed = True
                 cause = str(error).strip().partition("\n")[0] or type(error).__name__
-                replay = "a tape" if self.recorder else "a CUDA graph"
+                replay = "a tape" if self.recorder_type else "a CUDA graph"
                 log.warning("%s runs without %s, which is slower: %s", self.name, replay, cause)
         if self.failed or not self.recording:
             self.recording = None
@@ -143,7 +147,9 @@ class Graphed:
         before = [buffer.clone() for buffer in self.buffers]
         try:
             with _casts_uncached():  # cached ones would be freed while the graph still read them
-                self.recording = _Recording(self.function, self.weights, arguments, self.recorder or Recorder)
+                self.recording = _Recording(
+                    self.function, self.weights, arguments, self.recorder_type or Recorder
+                )
         finally:
             for buffer, value in zip(self.buffers, before, strict=True):
                 buffer.data.copy_(value)  # not a change that autograd should see

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from scatr.data.detections import BoxFrame
-from scatr.geometry import boxes_to_world, inverse_pose
+from scatr.geometry import boxes_to_world, relative_pose
 from scatr.model.boxes.decoder import recent_strength
 from scatr.model.boxes.fused import FusedOutput, FusedStep
 from scatr.model.boxes.network import MIN_CARRIED, BoxScatr
@@ -46,7 +46,7 @@ class BoxQueryTracker:
         elapsed, continues, known = follows(self.card, previous, time, classes=1)
         if previous and continues:
             features, boxes = (values.take(previous.carried, axis=0) for values in previous.output[:2])
-            motion = inverse_pose(world_from_lidar) @ previous.world_from_lidar
+            motion = relative_pose(world_from_lidar, previous.world_from_lidar)
             output = self._step(inputs, features, boxes, motion, elapsed)
         else:
             output = self._step(inputs, *self._no_tracks, np.eye(4), 0.0)

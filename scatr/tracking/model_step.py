@@ -34,7 +34,7 @@ class ModelStep:
         fixed = KeptCasts(weight for weight in model.parameters() if not weight.requires_grad)
         recorded = partial(_with, fixed, self._step)
         self.graph = Graphed(recorded, "Tracking") if uses_graphs(device) else None
-        taped = Graphed(self._step, "Tracking", recorder=TapeRecorder, plain_calls=FRAMES_BEFORE_TAPE)
+        taped = Graphed(self._step, "Tracking", recorder_type=TapeRecorder, plain_calls=FRAMES_BEFORE_TAPE)
         self.tape = taped if model.suits_tape() else None
         self._hooks = [table for module in model.modules() for table in hooks_of(module)]
         self._spare: list[Tensor] = []  # for each sparse stage, as many spare voxels as the graph has rows

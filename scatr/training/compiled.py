@@ -48,7 +48,7 @@ def graph_step(model: Scatr, **options: Any) -> None:
 
 
 def tape_step(model: Scatr) -> None:
-    graph_step(model, recorder=TapeRecorder, plain_calls=STEPS_BEFORE_TAPE)
+    graph_step(model, recorder_type=TapeRecorder, plain_calls=STEPS_BEFORE_TAPE)
 
 
 def compile_step(model: Scatr, criterion: Criterion, backend: Any = "inductor") -> None:

@@ -142,6 +142,18 @@ def test_a_refused_frame_changes_nothing(tracker, change, message):
     assert scores[0] == scores[1] != []
 
 
+def test_a_pose_far_from_the_origin_may_be_rounded_in_its_last_row(tracker):
+    pose = np.diag([1, 1, 1, 1 + 9e-7])
+    pose[:2, 3] = 5e5, 5e6
+    tracker.reset()
+    for frame in range(12):
+        tracks = tracker.step_boxes([[3, 20, -1, 4.2, 1.8, 1.6, 1.57]], ["car"], [0.9], pose, frame / 10)
+    assert tracks.ids.tolist() == [0]
+    np.testing.assert_allclose(tracks.boxes[0, :2] - pose[:2, 3], [3, 20], atol=0.2)
+    with pytest.raises(ScatrError, match="z axis is level"):
+        tracker.step_boxes([], [], [], np.eye(4)[[1, 2, 0, 3]], 2.0)
+
+
 def test_the_wrong_step_names_the_right_one(tracker):
     with pytest.raises(ScatrError, match="call step_boxes"):
         tracker.step(np.zeros((5, 4)), np.eye(4), 0.0)

@@ -1,4 +1,5 @@
 import logging
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -37,6 +38,16 @@ def test_a_tracker_gives_the_same_bits_with_and_without_its_tape(tiny_run, shipp
     assert_same_tracks(*([each.step(*sweep) for sweep in drive(CALLS + 2)] for each in (taped, plain)))
     assert taped._queries.model_step.tape.recording
     assert not plain._queries.model_step.tape
+
+
+def test_a_copy_of_a_running_tracker_goes_on_by_itself(tiny_run):
+    tracker, sweeps = Tracker.load(tiny_run, "cpu", check_mounting=False), list(drive(CALLS + 3))
+    for sweep in sweeps[:CALLS]:
+        tracker.step(*sweep)
+    copy = deepcopy(tracker)
+    expected = [tracker.step(*sweep) for sweep in sweeps[CALLS:]]
+    del tracker
+    assert_same_tracks([copy.step(*sweep) for sweep in sweeps[CALLS:]], expected)
 
 
 def test_a_hook_that_is_added_later_sees_every_frame(tiny_run):
@@ -79,7 +90,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 @torch.inference_mode()
 def test_a_tape_follows_its_inputs_and_leaves_earlier_results_alone(name):
-    taped, function = Graphed(FUNCTIONS[name], "It", recorder=TapeRecorder), FUNCTIONS[name]
+    taped, function = Graphed(FUNCTIONS[name], "It", recorder_type=TapeRecorder), FUNCTIONS[name]
     inputs = [*torch.randn(CALLS, 4, 4, generator=torch.Generator().manual_seed(1))]  # at many offsets
     inputs += [inputs[0].T, inputs[1][:1].expand(4, 4)]
     results = [taped(x) for x in inputs]
@@ -104,7 +115,7 @@ UNFIT = {
 @pytest.mark.parametrize("name", UNFIT)
 @torch.inference_mode()
 def test_code_that_depends_on_values_runs_as_it_is(name, caplog):
-    taped = Graphed(UNFIT[name], "It", recorder=TapeRecorder)
+    taped = Graphed(UNFIT[name], "It", recorder_type=TapeRecorder)
     with caplog.at_level(logging.WARNING):
         for x in torch.randn(CALLS, 9, generator=torch.Generator().manual_seed(2)):
             assert torch.equal(taped(x), UNFIT[name](x))

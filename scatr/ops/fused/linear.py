@@ -83,7 +83,7 @@ class _Linear(torch.autograd.Function):
         hidden = weight.new_empty(out.shape) if gain is not None else out if ctx.relu else None
         _native.call("linear", *arguments, hidden, out)
         ctx.save_for_backward(inputs, weight, gain, hidden)
-        ctx.is_lateral = residual is not None and residual.numel() < out.numel()
+        ctx.is_lateral = residual is not None and residual.shape != out.shape
         return out
 
     @staticmethod
