@@ -17,7 +17,7 @@ from scatr.ops.tape import TapeRecorder
 from scatr.runtime.graphs import Graphed, uses_graphs
 from scatr.training.criterion import Criterion, FrameResult
 
-STEPS_BEFORE_TAPE = 30  # about as many as it takes to repay the recording
+STEPS_BEFORE_TAPE = 30  # micro-batches; about as many as it takes to repay the recording
 
 
 class _StaticPart(nn.Module):
