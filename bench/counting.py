@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -85,6 +86,8 @@ class FakeGpu(TorchDispatchMode):
         self.counts.update(launches=launches, touched=sum(sizes.values()) if launches else 0)
 
     def _call(self, name: str, *arguments: Any) -> int:
+        if isinstance(arguments[0], np.ndarray):  # the host's own work
+            return _native.call_on_host(name, arguments)
         self._launch(NATIVE_LAUNCHES[name], _tensors(arguments))
         return 0
 
