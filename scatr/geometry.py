@@ -130,7 +130,7 @@ def _scale(linear: np.ndarray) -> float:
 
 
 def _adjugate(linear: np.ndarray) -> tuple[list[list[float]], float]:
-    """Of a matrix [3, 3], with its determinant. For one so small, LAPACK's call takes five times as long."""
+    """Of a matrix [3, 3], with its determinant. For one so small, LAPACK's call costs more than this."""
     (a, b, c), (d, e, f), (g, h, i) = linear.tolist()
     rows = [
         [e * i - f * h, c * h - b * i, b * f - c * e],

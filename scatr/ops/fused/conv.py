@@ -21,10 +21,8 @@ def conv_batch_norm_relu(maps: Tensor, conv: Convolution, norm: nn.BatchNorm2d) 
     """[B, I, Y, X] -> [B, O, Y', X']. In training it updates the statistics."""
     if not _can_fuse(maps, conv) or conv.out_channels % CHANNEL_MULTIPLE:
         return conv_batch_norm_relu_twin(maps, conv, norm)
-    if _is_plain(conv, 3) and conv.bias is None:
-        out = _Conv3x3.apply(_channels_last(maps), _channels_last(conv.weight))
-    elif _halves(maps, conv) and conv.bias is None:
-        out = _StridedConv.apply(_channels_last(maps), _channels_last(conv.weight))
+    if (stride := _kernel_stride(maps, conv)) and conv.bias is None:
+        out = _Conv3x3.apply(_channels_last(maps), _channels_last(conv.weight), stride)
     else:
         out = _channels_last(conv(maps))
     if not _is_plain_in_training(norm) or out.shape[:3].numel() < 2 or out.dtype is torch.float16:
@@ -43,10 +41,8 @@ def conv_relu(maps: Tensor, conv: Convolution) -> Tensor:
     """[B, I, Y, X] -> [B, O, Y', X'], as for a `conv` with its norm folded in."""
     if torch.is_grad_enabled() or conv.bias is None or not _can_fuse(maps, conv):
         return conv_relu_twin(maps, conv)
-    if _is_plain(conv, 3):
-        return _channels_first(_conv3x3(_channels_last(maps), _channels_last(conv.weight), conv.bias))
-    if _halves(maps, conv):
-        return _channels_first(_strided_conv(_channels_last(maps), _channels_last(conv.weight), conv.bias))
+    if stride := _kernel_stride(maps, conv):
+        return _channels_first(_conv3x3(_channels_last(maps), _channels_last(conv.weight), conv.bias, stride))
     if _is_plain(conv, 1):
         return _channels_first(linear(_channels_last(maps), conv.weight.flatten(1), conv.bias, relu=True))
     return conv_relu_twin(maps, conv)
@@ -56,11 +52,12 @@ def _can_fuse(maps: Tensor, conv: Convolution) -> bool:
     return can_fuse(maps, narrow=True) and conv.weight.dtype is torch.float32
 
 
-def _halves(maps: Tensor, conv: Convolution) -> bool:
-    """Whether the strided kernel should run. In bf16, PyTorch's own multiplies twice as fast."""
-    return (
-        _is_plain(conv, 3, stride=2) and maps.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
-    )
+def _kernel_stride(maps: Tensor, conv: Convolution) -> int | None:
+    """The stride, if `_conv3x3` takes this convolution. Strided ones in bf16 are left to PyTorch."""
+    if _is_plain(conv, 3):
+        return 1
+    in_float32 = maps.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
+    return 2 if in_float32 and _is_plain(conv, 3, stride=2) else None
 
 
 def _is_plain(conv: Convolution, side: int, stride: int = 1) -> bool:
@@ -87,47 +84,36 @@ def _channels_first(maps: Tensor) -> Tensor:
     return maps.permute(0, 3, 1, 2)
 
 
-def _conv3x3(maps: Tensor, weight: Tensor, bias: Tensor | None = None, backward: bool = False) -> Tensor:
-    out = maps.new_empty((*maps.shape[:3], weight.shape[3 if backward else 0]))
-    _native.call("conv3x3", maps, weight, bias, backward, out)
+def _conv3x3(maps: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+    batch, rows, columns, _ = maps.shape
+    out = maps.new_empty((batch, -(-rows // stride), -(-columns // stride), weight.shape[0]))
+    if stride == 1:
+        _native.call("conv3x3", maps, weight, bias, False, out)
+    else:
+        _native.call("strided_conv", maps, weight, bias, out)
     return out
 
 
 class _Conv3x3(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, maps: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, maps: Tensor, weight: Tensor, stride: int) -> Tensor:
         ctx.save_for_backward(maps, weight)
-        return _conv3x3(maps, weight)
+        ctx.stride = stride
+        return _conv3x3(maps, weight, None, stride)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor, None]:
         maps, weight = ctx.saved_tensors
         upstream, of_weight = upstream.contiguous(), torch.empty_like(weight)
-        _native.call("conv3x3_weight_gradient", maps, upstream, of_weight)
-        return _conv3x3(upstream, weight, backward=True) if ctx.needs_input_grad[0] else None, of_weight
-
-
-def _strided_conv(maps: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    batch, rows, columns, _ = maps.shape
-    out = maps.new_empty((batch, (rows + 1) // 2, (columns + 1) // 2, weight.shape[0]))
-    _native.call("strided_conv", maps, weight, bias, out)
-    return out
-
-
-class _StridedConv(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, maps: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(maps, weight)
-        return _strided_conv(maps, weight)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor]:
-        maps, weight = ctx.saved_tensors
-        gradients = torch.empty_like(maps) if ctx.needs_input_grad[0] else None, torch.empty_like(weight)
-        _native.call("strided_conv_backward", maps, weight, upstream.contiguous(), *gradients)
-        return gradients
+        of_maps = torch.empty_like(maps) if ctx.needs_input_grad[0] else None
+        if ctx.stride == 1:
+            _native.call("conv3x3_weight_gradient", maps, upstream, of_weight)
+            if of_maps is not None:
+                _native.call("conv3x3", upstream, weight, None, True, of_maps)
+        else:
+            _native.call("strided_conv_backward", maps, weight, upstream, of_maps, of_weight)
+        return of_maps, of_weight, None
 
 
 class _BatchNormRelu(torch.autograd.Function):
